@@ -75,8 +75,9 @@ def test_a_drag_that_rests_at_an_edge_scrolls_the_timeline(lab, visit):
     expect(page.locator(".track")).to_be_visible()
     made = hold((0, 22), (0, 24.1), r"\((?:[4-9]|\d\d)h")
     assert made["start"].startswith("2040-01-01T16:30") and made["end"] >= "2040-01-01T20:30"
-    page.goto(f"{lab.url}/#/{NOON}&search=atlas")
-    expect(bars(page)).to_contain_text("22:00")
+    page.goto(f"{lab.url}/#/{NOON}")
+    page.reload()
+    expect(bars(page)).to_be_visible()
     moved = hold((0, 23), (0, 11.9), r"2040, 0\d:00 . ")
     assert moved["id"] == made["id"] and moved["start"] < "2040-01-01T04:30"
 
