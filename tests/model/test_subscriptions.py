@@ -45,4 +45,6 @@ def test_ended_includes_failed_and_every_topic_includes_idle_gpus():
 
     assert wanted(Topic.FAILED) == {"job.failed", "cron.failed", "gpu.idle"}
     assert wanted(Topic.ENDED) == wanted(Topic.FAILED) | {"job.succeeded", "job.cancelled"}
-    assert wanted(Topic.BOOKING) == set(NotificationKind) - wanted(Topic.ENDED) | {"gpu.idle"}
+    assert wanted(Topic.BOOKING) == set(NotificationKind) - wanted(Topic.ENDED) - {"job.started"} | {
+        "gpu.idle"
+    }

@@ -13,6 +13,7 @@ from typing import get_args, get_origin, get_type_hints, is_typeddict
 
 import pytest
 from litestar.response import Stream
+from msgspec import NODEFAULT
 from msgspec import inspect as types
 
 import dibs
@@ -79,13 +80,18 @@ def route_of():
     return find
 
 
+def may_be_absent(field, omits_defaults):
+    """msgspec describes a field whose default is UNSET as optional and without a default."""
+    return not field.required and (omits_defaults or field.default is field.default_factory is NODEFAULT)
+
+
 def as_json(kind):
     """Describes the JSON of a type, so that a struct and a TypedDict can be compared. `?` marks a key that
     may be absent."""
     match kind:
         case types.StructType(cls=cls, fields=fields):
             omits = (get_origin(cls) or cls).__struct_config__.omit_defaults
-            return {one.encode_name + "?" * (omits and not one.required): as_json(one.type) for one in fields}
+            return {one.encode_name + "?" * may_be_absent(one, omits): as_json(one.type) for one in fields}
         case types.TypedDictType(fields=fields):
             return {one.name + "?" * (not one.required): as_json(one.type) for one in fields}
         case types.ListType(item_type=item):
@@ -105,7 +111,7 @@ def test_a_request_sends_only_what_its_route_takes(name, route_of):
         parameters = route_of(request).parsed_fn_signature.parameters
         known = {getattr(one.kwarg_definition, "query", None) or one.name for one in parameters.values()}
         assert set(request.query or ()) <= known
-        assert request.body is not None or "data" not in parameters
+        assert request.body is not None or "data" not in parameters or parameters["data"].is_optional
         if request.body:
             body = types.type_info(parameters["data"].annotation)
             fields = (body.types[0] if isinstance(body, types.UnionType) else body).fields

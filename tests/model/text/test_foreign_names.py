@@ -26,7 +26,8 @@ def flags(*words):
         ("submit", "dependency", "after"),
         ("submit", "retrys", "retries"),
         ("submit", "prio", "priority"),
-        ("submit", "mail-user", None),
+        ("submit", "mail-user", "notify-email"),
+        ("submit", "switches", None),
         ("book add", "time", "for"),
     ],
 )

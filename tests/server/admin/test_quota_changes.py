@@ -8,7 +8,7 @@ from dibs.model.errors import ChangedError
 from dibs.model.records import Group, Quota
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import exact_duration, exact_size, parse_duration, parse_size
-from dibs.server.admin.quota_changes import Removal, applied, as_change, check_version, version_of
+from dibs.server.admin.quota_changes import CheckedRemoval, applied, as_change, check_version, version_of
 
 
 @pytest.mark.parametrize("text", ["0B", "512MiB", "1.5GiB", "64GiB", "1.5GB", "500MB", "2TiB", "1234567891B"])
@@ -30,8 +30,8 @@ def test_any_quota_is_set_again_by_its_own_change():
 def test_a_version_tells_apart_what_is_unset_and_what_has_changed():
     before, after = Group("vision"), Group("vision", ("ada",))
     assert version_of(None) == version_of(Quota()) == "none"
-    check_version("the group", before, Removal(version_of(before)))
-    check_version("the group", after, Removal())
+    check_version("the group", before, CheckedRemoval(version_of(before)))
+    check_version("the group", after, CheckedRemoval())
     for stored, seen in ((after, before), (None, before), (before, None)):
         with pytest.raises(ChangedError):
-            check_version("the group", stored, Removal(version_of(seen)))
+            check_version("the group", stored, CheckedRemoval(version_of(seen)))

@@ -3,6 +3,7 @@
 import getpass
 from datetime import datetime, timedelta
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
@@ -71,7 +72,9 @@ def test_quotas_and_usage_survive_a_restart(site):
     bounded = site.sh("true")
     site.dibs("server", "stop")
     expected = {"user": me, "limits": {"cpu": 1}, "used": {"cpu": 1}, "weight": 3, "max_priority": 5}
-    assert site.json("quota", "ls") == [expected | {"beyond": {}, "time_limits_s": {}, "notes": []}]
+    own = {"cpu": "1", "weight": 3, "max_priority": 5}
+    rest = {"beyond": {}, "time_limits_s": {}, "own": own, "version": ANY, "notes": []}
+    assert site.json("quota", "ls") == [expected | rest]
     (usage,) = site.json("usage")["users"]
     assert (usage["running"], usage["queued"], usage["usage"]) == (1, 1, 1) and usage[
         "cpu_hours"

@@ -8,6 +8,7 @@ Times are RFC 3339 strings, and bytes are base64.
 from typing import Any, Generic, NotRequired, TypedDict, TypeVar
 
 T = TypeVar("T")
+_Quantity = str | int | float
 
 
 class PageJson(TypedDict):
@@ -495,6 +496,13 @@ class OutsiderJson(TypedDict):
     job: int | None
 
 
+class GpuHolderJson(TypedDict):
+    kind: str
+    id: str
+    user: str
+    idle_s: float | None
+
+
 class DeviceJson(TypedDict):
     id: str
     model: str | None
@@ -504,6 +512,7 @@ class DeviceJson(TypedDict):
     fault: str | None
     outsiders: list[OutsiderJson]
     status: str | None
+    holders: NotRequired[list[GpuHolderJson]]
 
 
 class AllocationJson(TypedDict):
@@ -684,6 +693,31 @@ class EventPageJson(PageJson):
     expired: bool
 
 
+class QuotaChangeJson(TypedDict, total=False):
+    cpu: _Quantity | None
+    mem: _Quantity | None
+    mem_peak: _Quantity | None
+    disk: _Quantity | None
+    gpu: _Quantity | None
+    gpu_mem: _Quantity | None
+    resource: dict[str, _Quantity]
+    require: list[str]
+    prefer: list[str]
+    device: str | int | None
+    weight: _Quantity | None
+    max_priority: _Quantity | None
+    max_time: _Quantity | None
+    max_grace: _Quantity | None
+    max_booking_length: _Quantity | None
+    max_booking_ahead: _Quantity | None
+    if_version: str | None
+
+
+class GroupChangeJson(QuotaChangeJson, total=False):
+    members: list[str] | None
+    guarantee: dict[str, _Quantity]
+
+
 class QuotaJson(TypedDict):
     user: str
     limits: dict[str, float]
@@ -692,6 +726,8 @@ class QuotaJson(TypedDict):
     max_priority: int
     beyond: dict[str, float]
     time_limits_s: dict[str, float]
+    own: QuotaChangeJson
+    version: str
     notes: list[str]
 
 
@@ -705,6 +741,8 @@ class GroupJson(TypedDict):
     beyond: dict[str, float]
     max_priority: int | None
     time_limits_s: dict[str, float | None]
+    own: GroupChangeJson
+    version: str
     notes: list[str]
 
 
@@ -720,6 +758,7 @@ class UsageReportJson(TypedDict):
     since: str | None
     until: str
     rows: list[UsageRowJson]
+    csv: NotRequired[str]
 
 
 class PruneJson(TypedDict):
