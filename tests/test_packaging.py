@@ -46,6 +46,7 @@ def conda_python(version):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_the_demo_runs_its_workload():
     check_demo(sys.executable)
 

@@ -163,6 +163,7 @@ def test_cron_starts_it_again_until_it_is_stopped_revoked_or_uninstalled(module,
     assert Path("endings").read_text() == "exit 0\n"
 
 
+@pytest.mark.soak
 def test_cron_brings_a_worker_back_as_it_was(fleet):
     fleet.server()
     site = fleet.home("w", AWS_SECRET_ACCESS_KEY=SECRET)
@@ -205,6 +206,7 @@ def test_install_returns_once_the_server_serves_and_says_what_it_kept(cold, with
     assert "KillMode=process" in text and "Restart" not in text
 
 
+@pytest.mark.soak
 def test_a_typo_does_not_keep_the_server_down_at_boot_and_a_restart_stays_supervised(cold):
     cold.dibs("config", "set", "policy", "fifo")
     cold.dibs("server", "install", "--no-worker")
@@ -241,6 +243,7 @@ def test_install_says_why_the_server_did_not_start(cold, with_systemd):
     assert "--user stop dibs-server-" in Path("calls").read_text() and not left_of_it(cold)
 
 
+@pytest.mark.soak
 def test_install_returns_once_the_worker_has_joined_or_says_that_it_was_revoked(fleet, with_systemd):
     fleet.server()
     site = fleet.home("w")

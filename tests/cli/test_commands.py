@@ -131,7 +131,6 @@ def test_a_dry_run_prints_the_first_commands_and_stores_nothing(shared):
         ("show 999999", "no job"),
         ("wait 1 --timeout 5", "no unit"),
         ("ls --state odd", "odd"),
-        ("update 1", "nothing to change"),
         ("quota set ada --weight 0", "weight"),
         ("server start --policy magic", "default, easy, fifo"),
         ("backup /no/such/folder/x", "cannot write"),
@@ -162,6 +161,11 @@ def test_bad_input_names_its_cause_exits_2_and_stores_nothing(shared, line, word
     assert shared.client.jobs() == []
 
 
+def test_an_update_needs_something_to_change(shared):
+    job = shared.sh("true", hold=True)
+    assert "nothing to change" in shared.dibs("update", job.id, status=2).stderr
+
+
 def test_escapes_in_a_command_or_item_never_reach_the_terminal(shared):
     evil = "\x1b]0;owned\x07\u202e"
     job = shared.client.submit([evil, "{}"], each_line=[evil]).wait()
@@ -183,6 +187,7 @@ def test_submit_loads_nothing_heavy(shared):
     assert "click" in modules and not modules & {"rich", "httpx", "numpy", "msgspec", "litestar", "asyncio"}
 
 
+@pytest.mark.soak
 def test_a_start_names_the_flags_that_it_leaves_out(cold):
     cold.start("--cpu", "2", "--label", "rack=b", "--no-worker").dibs("server", "stop")
     said = cold.dibs("server", "start", "--no-worker").stderr

@@ -71,6 +71,7 @@ def test_limits_apply_while_jobs_run_and_a_bad_file_changes_nothing(cold):
     assert Path("ran").read_text() == "\n\n"
 
 
+@pytest.mark.soak
 def test_an_admin_with_a_token_changes_limits_but_cannot_cut_the_site_off(fleet):
     server = fleet.server()
     boss = fleet.person("boss", "admin")
@@ -84,6 +85,7 @@ def test_an_admin_with_a_token_changes_limits_but_cannot_cut_the_site_off(fleet)
     assert setting(boss, "max_queued")["source"] == "default" and not list(boss.home.glob("config*"))
 
 
+@pytest.mark.soak
 def test_no_start_drops_the_fleet_or_gpus_unannounced_or_makes_another_join_token(fleet):
     server = fleet.server()
     worker = fleet.worker("w", "--gpu-ids", "0,1", "--label", "rack=b", "--mem", "1GiB")

@@ -1,5 +1,7 @@
 from datetime import datetime
 
+import pytest
+
 from dibs.cli.render import overview
 from tests.support.live_site import kill, until
 from tests.support.terminal import Terminal
@@ -32,6 +34,7 @@ def test_in_a_pipe_it_prints_once(shared):
     assert "--span" in shared.dibs("top", "--span", "1s", status=2).stderr
 
 
+@pytest.mark.soak
 def test_on_a_terminal_it_is_live_resizes_scrolls_outlasts_the_server_and_quits(cold, request):
     site = cold.start("--cpu", "2", "--gpu-ids", ",".join(map(str, range(12))))
     terminal = Terminal(site)

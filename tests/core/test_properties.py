@@ -17,7 +17,7 @@ from dibs.model.text.timestamps import NEVER
 from dibs.store.db.connect import open_database
 from dibs.store.store import Store
 from tests.support.fake_site import FakeSite
-from tests.support.tiers import by_tier
+from tests.support.tiers import by_tier, soak_only
 
 USERS = ("ada", "bob", "eve")
 
@@ -258,7 +258,7 @@ def ranks_below(site, order, head):
     return (-task_range.spec.priority, task_range.queued_at) > (-head.spec.priority, head.queued_at)
 
 
-@pytest.mark.parametrize("seed", [*range(by_tier(check=5, test=10, soak=100)), 272, 728, 824])
+@pytest.mark.parametrize("seed", [*range(by_tier(check=5, test=10, soak=100)), 272, 728, *soak_only(824)])
 def test_the_promises_hold_after_every_event_and_everything_drains(seed):
     site = Storm(seed)
     for _ in range(150):
@@ -322,7 +322,7 @@ def facts(core):
     }
 
 
-@pytest.mark.parametrize("seed", range(100, by_tier(check=105, test=110, soak=120)))
+@pytest.mark.parametrize("seed", range(100, by_tier(test=105, soak=120)))
 def test_a_reload_equals_memory_and_carries_on(seed, tmp_path):
     store = Store(open_database(str(tmp_path / "dibs.db")))
     with store.transaction():

@@ -4,9 +4,10 @@ import psutil
 import pytest
 
 from tests.support.live_site import LiveSite, until
+from tests.support.tiers import soak_only
 
 
-@pytest.mark.parametrize("where", ["header", "every other page", "one page of history"])
+@pytest.mark.parametrize("where", ["one page of history", *soak_only("header", "every other page")])
 def test_a_damaged_store_is_left_untouched_and_a_backup_restores(site, tmp_path, where):
     site.client.submit(["true"], array="1-300").wait()
     held = site.submit("--hold", "echo", "kept")
@@ -32,6 +33,7 @@ def test_a_damaged_store_is_left_untouched_and_a_backup_restores(site, tmp_path,
         restored.close()
 
 
+@pytest.mark.soak
 def test_a_reader_of_logs_that_stalls_holds_up_nothing(site):
     server = psutil.Process(site.server_pid)
     before = server.memory_info().rss

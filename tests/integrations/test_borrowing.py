@@ -76,6 +76,7 @@ def await_nothing_left(site, slurm):
     assert credentials(site) == [] and list(Path("node").glob("dibs-*")) == []
 
 
+@pytest.mark.soak
 def test_the_guides_example(configure, slurm):
     site = configure(give_back_after="3s")
     site.env["PATH"] = f"{os.environ['PATH']}:{os.path.dirname(program('nats-server'))}"
@@ -124,6 +125,7 @@ def test_allocations_are_sized_counted_capped_and_keep_their_secrets(configure, 
     assert "dibs1_" not in str([*shown, *arguments])
 
 
+@pytest.mark.soak
 def test_the_end_is_followed_and_what_slurm_takes_back_runs_again(configure, fleet, slurm):
     site = fleet.server(site=configure(cpu=2, max_allocations=1, give_back_after="1h"))
     job = site.sh(f"echo $$ > pid$DIBS_ATTEMPT; {gate('go')}", cpu=1, time="5m")
@@ -177,6 +179,7 @@ def test_a_provider_that_fails_backs_off_and_says_why(configure, fleet, slurm, k
 
 
 @pytest.mark.parametrize("granted", ["before the restart", "after the restart"])
+@pytest.mark.soak
 def test_a_server_killed_while_it_asks_leaks_nothing(configure, fleet, slurm, shim, granted):
     early = granted == "before the restart"
     first = ['$real "$@" --hold < script > id', "echo $$ > asking", gate("answer")]
@@ -199,6 +202,7 @@ def test_a_server_killed_while_it_asks_leaks_nothing(configure, fleet, slurm, sh
     await_nothing_left(site, slurm)
 
 
+@pytest.mark.soak
 def test_a_provider_that_is_removed_finishes_its_work_and_hands_in_the_output(configure, fleet, slurm):
     site = fleet.server(site=configure(give_back_after="1h", max_allocations=1))
     Path("note").write_text("kept\n")

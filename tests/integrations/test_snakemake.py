@@ -79,6 +79,7 @@ def by_name(site):
     return {job.name: job.info for job in site.client.jobs(all=True)}
 
 
+@pytest.mark.soak
 def test_the_examples_of_the_page_run(site, snakemake):
     page = PAGE.read_text()
     Path("Snakefile").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
@@ -141,6 +142,7 @@ def test_resources_become_needs_and_ctrl_c_cancels_what_is_queued(cold, snakemak
     assert "refused spread: it has nodes=2" in output and "gpu must be a whole number" in output
 
 
+@pytest.mark.soak
 def test_failures_show_their_reason_and_log_and_a_retry_gets_more_memory(site, snakemake):
     hog = f"{sys.executable} -c 'import time; kept = bytes([1]) * 300_000_000; time.sleep({{params.nap}})'"
     snakefile = rules(

@@ -31,6 +31,7 @@ def assert_each_ran_once(site, tasks):
         assert job["array"] or len(site.json("show", job["id"])["attempts"]) == 1, job
 
 
+@pytest.mark.soak
 def test_a_newer_command_restarts_a_personal_server_and_says_so(released, cold):
     version, source = released
     cold.env |= (installed := releases.Installation("code", source)).env

@@ -5,6 +5,8 @@ import inspect
 import os
 from functools import cache
 
+import pytest
+
 from tests.support.live_site import LiveSite
 from tests.support.requirements import lacking
 
@@ -16,6 +18,13 @@ LEFT_OUT = {"check": ("slow", "soak"), "test": ("soak",), "soak": ()}
 def by_tier(*, test, soak, check=None):
     """A size or a count for the tier that is running. Unless it has its own, `check` takes that of `test`."""
     return {"check": test if check is None else check, "test": test, "soak": soak}[TIER]
+
+
+def soak_only(*values):
+    """Values for `parametrize` that only the soak runs."""
+    return [
+        pytest.param(*one if isinstance(one, tuple) else (one,), marks=pytest.mark.soak) for one in values
+    ]
 
 
 @cache

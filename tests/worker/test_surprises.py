@@ -78,6 +78,7 @@ def test_the_job_fails_with_the_cause_and_the_next_one_runs(sabotaged, process, 
     assert site.sh("true", **options).wait(timeout=30).state == "succeeded"
 
 
+@pytest.mark.soak
 def test_a_job_fails_where_no_keeper_can_start_and_doctor_says_so(sabotaged):
     site = sabotaged("worker.keeper", "dibs.worker.machine.linux", "become_subreaper")
     doctor = site.spawn("doctor")
@@ -85,6 +86,7 @@ def test_a_job_fails_where_no_keeper_can_start_and_doctor_says_so(sabotaged):
     assert b"problem  jobs" in doctor.communicate()[0] and doctor.returncode == 1
 
 
+@pytest.mark.soak
 def test_doctor_runs_a_job_even_where_no_server_is_running(sabotaged):
     site = sabotaged("worker", "os", "posix_spawn")
     site.dibs("run", "true", status=125)

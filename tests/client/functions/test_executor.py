@@ -251,6 +251,7 @@ def test_an_interrupt_stops_the_calls(shared, block):
     until(lambda: not (alive(host) or shared.client.jobs()), 10)
 
 
+@pytest.mark.soak
 def test_the_calls_of_a_program_that_has_vanished_are_cancelled(cold):
     site = cold.start("--cpu", "2", "--client-timeout", "2s")
     running = program(site, "dibs.Client().executor().submit(gated, 'never')")
@@ -261,6 +262,7 @@ def test_the_calls_of_a_program_that_has_vanished_are_cancelled(cold):
     assert site.client.job(1).wait(30).state == "cancelled" and not alive(host)
 
 
+@pytest.mark.soak
 def test_a_full_queue_slows_the_calls_and_fails_none(cold):
     cold.home.mkdir()
     (cold.home / "config.toml").write_text("max_queued = 20\n")

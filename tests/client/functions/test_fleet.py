@@ -52,6 +52,7 @@ def test_a_host_has_the_rights_of_a_job_and_not_of_its_worker(accounts, way):
     assert json.loads(said) == ["svc" if way == "shared" else "ada", False]
 
 
+@pytest.mark.soak
 def test_calls_are_kept_in_postgresql_and_private_to_their_user(fleet, postgres):
     server = fleet.server("--store", postgres.new_database())
     fleet.worker("w")

@@ -78,6 +78,7 @@ def test_an_idle_host_and_its_children_go_before_their_room_is_used(shared, need
     assert shared.sh(f"kill -0 {child} || kill -0 {host}", **needs).wait().state == "failed"
 
 
+@pytest.mark.soak
 def test_a_host_soon_leaves_a_gpu_and_at_once_a_sites_pool(cold):
     site = cold.start("--cpu", "2", "--gpu-ids", "0", "--site-resource", "licence=1")
     assert not alive(host_of(site, resource={"licence": 1}))

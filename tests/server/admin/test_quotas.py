@@ -1,8 +1,11 @@
 """Quotas, groups and time limits, through the commands of an admin and a member."""
 
+import pytest
+
 from tests.support.fleet import Fleet
 
 
+@pytest.mark.soak
 def test_an_admin_sets_quotas_and_groups_and_a_member_is_held_to_them(tmp_path):
     fleet = Fleet(tmp_path)
     try:

@@ -3,6 +3,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
+import pytest
 import vobject
 
 from tests.support.live_site import alive, gate, kill, pid_in, until
@@ -153,6 +154,7 @@ def test_a_workflow_that_fails_gives_its_slots_back_and_its_steps_cannot_be_reor
     assert site.json("book", "ls") == []
 
 
+@pytest.mark.soak
 def test_a_booking_that_came_due_while_the_server_was_down_opens_when_it_returns(cold):
     cold.start("--cpu", "1", "--disk", "2GB")
     booking = cold.json("book", "add", "--at", "+6s", "--for", "1h")

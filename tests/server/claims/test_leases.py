@@ -53,6 +53,7 @@ def test_a_lease_that_is_not_renewed_ends_its_jobs_and_can_be_inspected_for_a_da
     assert site.json("lease", "ls", "--all") == [] and not Path(shown["workspace"]).exists()
 
 
+@pytest.mark.soak
 def test_after_an_outage_longer_than_the_ttl_the_holder_can_still_renew(site):
     lease = take(site, "--ttl", "3s")
     job = site.sh("sleep 3.5; echo $$ > pid; exec sleep 300", lease=lease)
@@ -63,6 +64,7 @@ def test_after_an_outage_longer_than_the_ttl_the_holder_can_still_renew(site):
     assert job.refresh().state == "running" and alive(pid)
 
 
+@pytest.mark.soak
 def test_wait_queues_for_longer_than_the_ttl(site):
     holder = site.sh("sleep 5", cpu=2)
     assert site.json("lease", "take", "--wait", "--ttl", "3s")["state"] == "active"
@@ -84,6 +86,7 @@ def test_python_raises_when_the_lease_is_lost(site):
             lease.submit("true")
 
 
+@pytest.mark.soak
 def test_the_async_client_leases_too(site):
     async def main():
         async with dibs.AsyncClient() as client:

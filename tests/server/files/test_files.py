@@ -204,6 +204,7 @@ def test_an_input_is_sent_once_to_a_worker_and_nobody_else_can_use_it(fleet):
     assert other.put(f"/v1/files/{cached.name}", content=b"not that").status_code == 400
 
 
+@pytest.mark.soak
 def test_a_gang_prepares_on_every_worker(fleet):
     server = fleet.server()
     fleet.worker("a")

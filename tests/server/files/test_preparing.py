@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.fleet import worker_pid
 from tests.support.live_site import alive, gate, kill, pid_in, until
+from tests.support.tiers import soak_only
 
 
 def test_the_next_task_prepares_while_one_runs(cold):
@@ -37,6 +38,7 @@ def test_a_task_that_prepares_has_no_gpu_and_cancel_ends_it(shared):
     assert job.cancel().wait().state == "cancelled" and not alive(pid)
 
 
+@pytest.mark.soak
 def test_a_crash_costs_a_prepare_step_nothing_and_loses_no_outputs(site):
     Path("in").write_text("given")
     here = os.getcwd()
@@ -83,7 +85,7 @@ def test_a_job_may_swell_to_its_peak_and_no_further(shared):
     [
         ("print('noise'); return None if worker['name'] == 'a' else shape['needs']['cpu']", None),
         ("raise RuntimeError('broken')", "RuntimeError: broken"),
-        ("import time; time.sleep(300)", "took over 2 s"),
+        *soak_only(("import time; time.sleep(300)", "took over 2 s")),
     ],
 )
 def test_a_selector_chooses_workers_and_a_bad_one_is_reported_and_passed_by(fleet, body, trouble):
@@ -106,6 +108,7 @@ def test_a_new_time_limit_reaches_a_prepare_step(shared):
     assert job.wait(timeout=30).reason == "prepare" and "limit" in job.info["detail"]
 
 
+@pytest.mark.soak
 def test_a_worker_that_is_full_crashes_or_stops_leaves_nothing_stuck(fleet, small_disk):
     server, worker = fleet.server(), fleet.worker("a", "--label", "first=1")
     (cache := worker.home / "joined/cache").mkdir(exist_ok=True)

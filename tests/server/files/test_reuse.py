@@ -2,6 +2,8 @@ import os
 from hashlib import sha256
 from pathlib import Path
 
+import pytest
+
 from tests.support.live_site import gate, kill, until
 
 
@@ -13,6 +15,7 @@ def runs():
     return len(Path("ledger").read_text().split())
 
 
+@pytest.mark.soak
 def test_a_hundred_identical_submissions_run_once_and_a_restart_forgets_nothing(site):
     script = counted(f"{gate(os.path.abspath('go'))}; echo said; echo made > out")
     jobs = [site.sh(script, cache=True, output="out") for _ in range(100)]

@@ -158,6 +158,7 @@ def test_a_shared_job_cannot_reach_other_terminals_or_uncover_the_workers_home(l
     assert "no worker" in ada.dibs("worker", "attach", status=2).stderr
 
 
+@pytest.mark.soak
 def test_a_shell_tries_another_worker_when_one_declines(lab):
     lab.worker("small", site=lab.account("svc", logs_in=False), token=lab.token("worker", "ada"))
     lab.worker("large", cpu=2, site=lab.account("root", logs_in=False))

@@ -10,6 +10,7 @@ from tests.support.fleet import nats_pid, worker_pid
 from tests.support.live_site import alive, gate, kill, pid_in, until
 from tests.support.namespaces import Network
 from tests.support.requirements import program
+from tests.support.tiers import soak_only
 
 QUICK = ("--worker-timeout", "3s")
 
@@ -46,6 +47,7 @@ def test_a_partitioned_worker_is_lost_and_fenced_when_it_returns(network, fleet)
     ]
 
 
+@pytest.mark.soak
 def test_a_booking_on_a_lost_worker_is_moved_and_its_owner_told_once(fleet):
     server, first = fleet.server(*QUICK), fleet.worker("a")
     booking = server.json("book", "add", "--at", "+1h", "--for", "1h")
@@ -59,7 +61,9 @@ def test_a_booking_on_a_lost_worker_is_moved_and_its_owner_told_once(fleet):
     assert job.logs() == "kept\n"
 
 
-@pytest.mark.parametrize("outage", ["server killed", "server frozen", "nats killed", "nats frozen"])
+@pytest.mark.parametrize(
+    "outage", ["server killed", *soak_only("server frozen", "nats killed", "nats frozen")]
+)
 def test_an_outage_longer_than_every_timeout_costs_nothing(fleet, outage):
     server = fleet.server(*QUICK, "--client-timeout", "3s")
     fleet.worker("a", cpu=2)
@@ -82,6 +86,7 @@ def test_an_outage_longer_than_every_timeout_costs_nothing(fleet, outage):
     assert len(Path("pids").read_text().split()) == 1
 
 
+@pytest.mark.soak
 def test_a_run_whose_client_vanishes_is_cancelled_and_a_submitted_job_is_not(cold):
     site = cold.start("--cpu", "2", "--client-timeout", "2s")
     submitted = site.sh("sleep 300")
@@ -93,6 +98,7 @@ def test_a_run_whose_client_vanishes_is_cancelled_and_a_submitted_job_is_not(col
 
 
 @pytest.mark.parametrize("skew", ["+400d", "-400d"])
+@pytest.mark.soak
 def test_a_workers_clock_may_be_far_out(fleet, skew):
     server = fleet.server(*QUICK)
     library = subprocess.check_output(

@@ -122,6 +122,7 @@ def test_a_worker_is_started_again_as_it_was_and_keeps_its_job(fleet):
 
 
 @pytest.mark.parametrize("running", [True, False])
+@pytest.mark.soak
 def test_stopping_a_worker_can_cancel_its_jobs(fleet, running):
     server, worker = fleet.server(), fleet.worker("a")
     job = server.sh("echo $$ > pid; exec sleep 300")
@@ -143,6 +144,7 @@ def test_revoking_cuts_off_the_workers_that_joined_with_a_token(fleet):
     assert "revoked" in worker.dibs("worker", "start", "--join", token, status=3).stderr
 
 
+@pytest.mark.soak
 def test_a_removed_worker_is_gone_and_a_service_follows_one_that_joins(fleet):
     server, worker = fleet.server(), fleet.worker("a")
     service = server.sh("echo $$ > $DIBS_WORKER.pid; exec sleep 300", each_worker=True, service=True)
@@ -155,6 +157,7 @@ def test_a_removed_worker_is_gone_and_a_service_follows_one_that_joins(fleet):
     assert [task.state for task in service.tasks()] == ["cancelled", "running"]
 
 
+@pytest.mark.soak
 def test_a_server_stops_what_it_started_and_comes_back_on_the_same_ports(fleet):
     server, person = fleet.server(worker=True), fleet.person("ada", "admin")
     fleet.worker("a")
@@ -183,6 +186,7 @@ def test_a_server_with_another_certificate_is_never_sent_the_token(lab):
     assert "certificate differs" in lab.home("x", DIBS_TOKEN=forged).dibs("ls", status=3).stderr
 
 
+@pytest.mark.soak
 def test_machines_with_one_host_name_or_one_credential_do_not_displace_each_other(fleet):
     server, first, second, clone = fleet.server(), *map(fleet.home, ("first", "second", "clone"))
     first.dibs("worker", "start", "--join", fleet.invitation)

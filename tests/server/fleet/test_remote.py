@@ -151,7 +151,7 @@ def test_the_token_is_not_forwarded_to_a_job(lab):
     printed = lab.home("laptop", DIBS_TOKEN=admins, DIBS_JOB_TOKEN=outer_jobs).dibs("run", "env").stdout
     ((name, own),) = (line.split("=") for line in printed.splitlines() if "dibs1_" in line)
     assert name == "DIBS_JOB_TOKEN" and own not in (admins, outer_jobs)
-    assert "yours is job" in lab.https(own).get("/v1/jobs").text
+    assert "this token was for attempt 1 of job" in lab.https(own).get("/v1/jobs").text
 
 
 def test_a_shell_ends_with_its_input_and_makes_do_without_the_clients_own(lab):

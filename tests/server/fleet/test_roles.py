@@ -152,6 +152,7 @@ def test_the_async_client_takes_a_token(lab):
     assert asyncio.run(run()) == "hi\n"
 
 
+@pytest.mark.soak
 def test_plain_slow_and_oversized_requests_are_cut_off(lab):
     url, token = urlsplit(lab.leader.json("server", "status")["url"]), lab.token("user", "ada")
     tls = ssl.create_default_context(cafile=lab.leader.home / "site.crt")

@@ -65,6 +65,7 @@ def test_a_standby_takes_over_and_everyone_follows(fleet, postgres, fault):
     assert ada.sh("true", require="name=a").wait().state == "succeeded" and role(first) == "leader"
 
 
+@pytest.mark.soak
 def test_an_outage_of_postgresql_costs_no_running_job(fleet, postgres):
     server = fleet.server("--store", postgres.new_database(), "--worker-timeout", "3s")
     fleet.worker("a")
@@ -79,6 +80,7 @@ def test_an_outage_of_postgresql_costs_no_running_job(fleet, postgres):
     assert job.wait().logs() == "done\n"
 
 
+@pytest.mark.soak
 def test_one_command_moves_a_running_site_to_postgresql(site, postgres, fleet):
     url = postgres.new_database()
     done = site.sh("echo {} $A", each_line=["x", "y"], env={"A": "b"}, key="k").wait()

@@ -45,6 +45,7 @@ def test_a_member_prunes_their_own_jobs_and_an_admin_is_asked_first(fleet):
     assert {job.id for job in server.client.jobs(all=True)} == {needed, live}
 
 
+@pytest.mark.soak
 def test_logs_expire_and_then_jobs_do(cold):
     cold.start("--cpu", "2", "--keep-logs", "1s")
     script = f"echo hi | tee -a {os.getcwd()}/runs"

@@ -32,7 +32,7 @@ def test_ranges_may_have_gaps_and_filters_narrow_them(shared):
     assert ids(client.jobs(name="gap-*")) == ids([a, b]) == ids(client.jobs(name="gap-*", since=began))
     assert ids(client.jobs(name="gap-[b]")) == [b.id] and client.jobs(name="gap") == []
     assert ids(client.jobs(name="gap-*", since=timedelta(hours=1), state="succeeded")) == [first.id]
-    assert client.cancel([], name="*") == [] == client.cancel(name="no-such-*")
+    assert client.cancel([], name="*") == [] == client.cancel(name="matches-nothing-*")
     assert shared.dibs("cancel", span, "--name", "gap-*").stderr == "cancelled 2 jobs\n"
     assert [job.refresh().state for job in (a, b, other)] == ["cancelled", "cancelled", "waiting"]
     assert f"job {a.id} (gap-a) was cancelled" in shared.dibs("wait", "--name", "gap-*", status=1).stderr
@@ -49,7 +49,7 @@ def test_ranges_may_have_gaps_and_filters_narrow_them(shared):
         with pytest.raises(error, match=message):
             client.cancel(**wrong)
     with pytest.raises(NotFoundError, match="nothing to wait for"):
-        client.wait(name="no-such-*")
+        client.wait(name="matches-nothing-*")
     assert other.refresh().state == "waiting"
 
 

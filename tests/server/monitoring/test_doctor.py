@@ -60,6 +60,7 @@ def test_a_new_home_is_sound_and_is_not_made(cold):
     assert cold.dibs("doctor").stdout.endswith("0 problems, 0 warnings\n") and not cold.home.exists()
 
 
+@pytest.mark.soak
 def test_settings(cold, patched):
     configure(cold, "cpus = 2")
     cold.home.chmod(0o755)
@@ -77,6 +78,7 @@ def test_settings(cold, patched):
     assert "not a folder of yours" in troubles(LiveSite("file"))
 
 
+@pytest.mark.soak
 def test_a_server_and_its_store_through_one_mishap_after_another(site, patched):
     site.sh("true", array="1-50").wait()
     assert troubles(site) == ""
@@ -113,6 +115,7 @@ def test_a_server_and_its_store_through_one_mishap_after_another(site, patched):
     assert "dibs.db has gone" in troubles(site)
 
 
+@pytest.mark.soak
 def test_postgresql_is_looked_at_and_not_set_up(cold, postgres):
     import psycopg
 
@@ -125,6 +128,7 @@ def test_postgresql_is_looked_at_and_not_set_up(cold, postgres):
     assert "problem store" in found and "check that PostgreSQL is running" in found and "hunter2" not in found
 
 
+@pytest.mark.soak
 def test_disks(cold, small_disk):
     small_disk(cold.home, "40m,nr_inodes=400,mode=700")
     assert troubles(cold).startswith("warning disk: only 40MiB is free")

@@ -1,5 +1,6 @@
 import subprocess
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.live_site import until
@@ -58,6 +59,7 @@ def test_the_figures_follow_the_work_and_no_label_is_added(cold):
         assert after[name] > before[name]
 
 
+@pytest.mark.soak
 def test_it_takes_a_token_and_a_standby_answers(fleet, postgres, receiver):
     flags = (
         "--store",

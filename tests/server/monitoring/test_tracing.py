@@ -55,6 +55,7 @@ def test_a_traceparent_that_is_not_valid_is_ignored(text):
     assert trace_context.parse(text) is None
 
 
+@pytest.mark.soak
 def test_spans_join_the_submitters_trace_and_outlast_a_crash(cold, receiver):
     receiver.status = None
     site = cold.start("--cpu", "2", "--otlp-endpoint", receiver.url)

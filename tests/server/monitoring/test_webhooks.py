@@ -122,6 +122,7 @@ def test_a_call_outlasts_a_crash_and_a_prune_and_keeps_its_id(cold, receiver, by
     assert site.json("prune", "--older-than", "0s")["count"] == 2
 
 
+@pytest.mark.soak
 def test_tries_back_off_and_are_bounded(cold, receiver):
     site = cold.start()
     site.dibs("config", "set", "webhook_hosts", receiver.host)

@@ -114,6 +114,7 @@ def test_members_hear_of_their_own_jobs_whatever_happens_to_the_others(fleet, ma
     assert len(smtp.mails) == 2 and bob.delete("/v1/notify").json()["webhook"] is None
 
 
+@pytest.mark.soak
 def test_500_jobs_make_one_short_mail_that_outlasts_a_dead_server_and_a_crash(cold, mail_server, hurried):
     smtp = mail_server()
     smtp.close()
@@ -137,6 +138,7 @@ def test_500_jobs_make_one_short_mail_that_outlasts_a_dead_server_and_a_crash(co
     assert lines[1].startswith(f"Job {last.id} ") and lines[12] == "... and 489 more jobs cancelled"
 
 
+@pytest.mark.soak
 def test_a_booking_is_announced_once_and_again_when_moved_or_displaced(cold, mail_server, hook, hurried):
     site = configure(cold, mail_server(), hook).start("--cpu", "2", env=hurried)
     site.dibs("notify", "set", "--webhook", hook.url, "--on", "booking", "--timezone", "Asia/Tokyo")

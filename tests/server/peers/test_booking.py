@@ -84,6 +84,7 @@ def test_of_two_sites_that_race_for_the_last_slot_exactly_one_wins(sites, wanted
     assert sum(map(len, spans(sites).values())) == 20
 
 
+@pytest.mark.soak
 def test_a_silent_peer_is_unknown_and_lists_without_it_are_partial(sites):
     a = sites.a
     booking = a.json("book", "add", *ALL, *HOUR)["id"]
@@ -146,6 +147,7 @@ def test_after_a_kill_in_the_middle_the_sites_converge_on_all_or_none(sites, vic
     until(converged, 60)
 
 
+@pytest.mark.soak
 def test_a_part_that_its_owner_withdraws_takes_the_others_with_it(sites):
     booking = sites.a.json("book", "add", *ALL, *HOUR)["id"]
     assert (
@@ -157,6 +159,7 @@ def test_a_part_that_its_owner_withdraws_takes_the_others_with_it(sites):
     assert json.loads(shown.stdout)["state"] == "displaced" and "at c, booking" in shown.stderr
 
 
+@pytest.mark.soak
 def test_a_watch_follows_peers_and_edits_and_its_stream_closes_when_it_leaves(sites):
     def plan(site):
         Path("plan.toml").write_text(

@@ -87,6 +87,7 @@ def test_limits_hold_at_the_peer_and_what_cannot_go_there_is_refused(sites):
     assert held.unhold().wait(30).info["booking"] is None
 
 
+@pytest.mark.soak
 def test_a_workflow_goes_from_site_to_site_with_its_files(sites):
     Path("flow.toml").write_text("""
         defaults = { time = "3s", grace = "1s", shell = true }

@@ -90,6 +90,7 @@ def test_after_a_reboot_interrupted_attempts_are_lost(site, journals_survive):
     assert [attempt["reason"] for attempt in job.refresh().info["attempts"]] == ["lost", None]
 
 
+@pytest.mark.soak
 def test_attempts_are_counted_across_restarts_and_pruned_jobs_stay_gone(site):
     done = site.sh("echo done >> ledger").wait()
     job = site.sh(f"echo $DIBS_ATTEMPT >> ledger; {gate('go$DIBS_ATTEMPT')}; false", retries=2)

@@ -30,6 +30,7 @@ def test_status_stop_and_completion_never_start_a_server(cold):
     assert not cold.home.exists()
 
 
+@pytest.mark.soak
 def test_the_server_starts_no_threads_for_linear_algebra_and_passes_the_setting_on(cold):
     def threads(setting):
         cold.start(env={"OPENBLAS_NUM_THREADS": setting})
@@ -97,6 +98,7 @@ def test_state_is_private_nothing_listens_on_tcp_and_listings_omit_the_environme
     )
 
 
+@pytest.mark.soak
 def test_a_home_with_a_very_long_and_odd_path_works(tmp_path):
     site = LiveSite(tmp_path / ("a long name?#%" * 10) / "home")
     try:

@@ -28,6 +28,7 @@ def save(page, text, where="status"):
     )
 
 
+@pytest.mark.soak
 def test_a_group_is_made_by_keyboard_and_two_admins_edits_are_both_kept(lab, visit, api):
     page = visit(lab.admin, "quotas")
     page.get_by_role("button", name="New group").press("Enter")

@@ -82,6 +82,7 @@ def test_a_drag_that_rests_at_an_edge_scrolls_the_timeline(lab, visit):
     assert moved["id"] == made["id"] and moved["start"] < "2040-01-01T04:30"
 
 
+@pytest.mark.soak
 def test_a_finger_books_resizes_and_moves_on_a_phone(lab, visit):
     page = visit(lab.ada, NOON, **PHONE)
     for path, place, label in (
@@ -278,6 +279,7 @@ def test_a_booking_is_dragged_to_another_worker_and_only_by_its_owner(lab, visit
     lab.leader.dibs("worker", "remove", "bravo", "--force")
 
 
+@pytest.mark.soak
 def test_a_booking_at_a_peer_is_dragged_there_and_goes_whole_only_if_asked(lab, fleet, visit):
     other = fleet.server(
         "--name", "far", "--cpu", "2", "--gpu-ids", "7", "--shared", "--no-isolation", worker=True

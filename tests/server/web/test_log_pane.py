@@ -49,6 +49,7 @@ def test_live_output_looks_as_in_a_terminal_and_stays_text(lab, visit):
         assert answer.status_code == 403
 
 
+@pytest.mark.soak
 def test_the_keyboard_alone_scrolls_searches_and_saves_any_attempt(lab, visit):
     job = lab.ada.sh(
         '[ $DIBS_ATTEMPT = 2 ] && echo fine || { seq -f "line %g" 30000; false; }', retries=1

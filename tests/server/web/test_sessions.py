@@ -100,6 +100,7 @@ def test_the_browser_is_given_a_private_file_and_over_ssh_the_line_that_forwards
     ui.terminate()
 
 
+@pytest.mark.soak
 def test_the_relay_follows_the_leader(fleet, postgres, link_of):
     store = ("--store", postgres.new_database())
     first = fleet.server(*store)

@@ -121,6 +121,7 @@ def test_term_ends_a_run_whose_output_nobody_reads(shared):
     assert running.wait(30) == 143
 
 
+@pytest.mark.soak
 def test_a_suspended_run_is_told_why_its_job_was_cancelled(cold):
     running = cold.start("--client-timeout", "2s").spawn("run", "--shell", "echo begun; sleep 300")
     assert running.stdout.readline() == b"begun\n"
@@ -188,6 +189,7 @@ def test_output_that_a_full_disk_never_takes_is_reported_lost(small_logs):
         assert job.info["detail"] == "the last 5B of its output are lost: No space left on device"
 
 
+@pytest.mark.soak
 def test_cancel_and_prune_work_on_a_full_disk_even_if_the_server_has_to_start(small_disk, cold):
     small_disk(cold.home, "64m")
     cold.start("--cpu", "2").sh("head -c 20M /dev/zero").wait()

@@ -65,6 +65,7 @@ def test_results_that_a_keeper_has_saved_up_outlive_a_crash(site, victim):
     assert job.wait().state == "succeeded" and ledger() == EVERY_ONE_ONCE
 
 
+@pytest.mark.soak
 def test_a_frozen_keeper_does_not_keep_its_worker_from_joining_again(fleet):
     site, _ = fleet.server(), fleet.worker("joined")
     job = array(site, "kill -STOP $PPID; echo $PPID > keeper", lost_retries=0)
