@@ -108,7 +108,8 @@ def test_the_page_on_jupyter_runs_a_cell_from_chromium(shared):
                 "import os; print(6 * 7, os.environ['DIBS_JOB_ID'], os.environ['CUDA_VISIBLE_DEVICES'])"
             )
             page.keyboard.press("Shift+Enter")
-            assert page.locator(".jp-OutputArea-output").inner_text().split() == ["42", job, "0"]
+            output = page.locator(".jp-OutputArea-output", has_text="42")
+            assert output.inner_text().split() == ["42", job, "0"]
             assert any(f":{outside}/api/kernels/" in socket for socket in sockets)
             shell.run(cancel)
             assert forwarding.wait(120) == 0

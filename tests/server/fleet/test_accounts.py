@@ -104,7 +104,7 @@ def test_a_link_planted_among_an_attached_users_logs_is_not_followed(lab):
     until(log.exists)
     log.unlink()
     log.symlink_to(svc.home / "joined/worker.json")
-    assert ada.dibs("logs", job).stdout == ""
+    assert ada.dibs("logs", job).stdout in ("", "\n")  # The server may have copied the real log already.
 
 
 def test_a_shared_worker_runs_others_jobs_inside_walls(lab):
