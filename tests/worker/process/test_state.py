@@ -3,16 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from dibs.model.protocol.worker_messages import (
-    Ack,
-    Files,
-    FunctionCall,
-    Pickled,
-    Recall,
-    Result,
-    Start,
-    StopAttempt,
-)
+from dibs.model.protocol.worker_messages import Ack, Files, Recall, Result, Start, StopAttempt
 from dibs.model.records import Outcome
 from dibs.worker.process.state import WorkerStateMachine
 
@@ -100,17 +91,3 @@ def test_a_prefetch_queue_ends_at_a_task_that_is_launched_in_another_way(unlike)
     for order in (start(0), start(1, 1000), replace(start(2, 1000), **unlike), start(3, 1000)):
         agent.apply(order, now=0)
     assert agent.take_for_prefetch(start(0), most=9, now=950) == (1000, [start(1, 1000)])
-
-
-@pytest.mark.parametrize("unlike", [{"call": None}, {"cwd": "/elsewhere"}, {"environment": b'{"A": "1"}'}])
-def test_calls_share_a_prefetch_queue_only_if_they_could_share_an_interpreter(unlike):
-    def call(position, window_ms=None):
-        arguments = Pickled(bytes([position]))
-        return replace(
-            start(position, window_ms), call=FunctionCall("e", "", [], Pickled(), arguments, False)
-        )
-
-    agent = WorkerStateMachine()
-    for order in (call(0), call(1, 1000), replace(call(2, 1000), **unlike), call(3, 1000)):
-        agent.apply(order, now=0)
-    assert agent.take_for_prefetch(call(0), most=9, now=950) == (1000, [call(1, 1000)])

@@ -54,7 +54,6 @@ from dibs.worker.keeper.protocol import (
     Launch,
     Measure,
     Measured,
-    NeedPickle,
     OverGpuMemory,
     PrefetchTasks,
     Ready,
@@ -125,7 +124,7 @@ class Keeper:
         self._poll.register(self._signals, select.POLLIN)
         self._poll.register(self._listener, select.POLLIN)
         self._pipes = Pipes(self._poll)
-        self._calls = FunctionCallRunner(keeper_id, self._logs, attached, self._poll, self._pipes, self._ask)
+        self._calls = FunctionCallRunner(keeper_id, self._logs, attached, self._poll, self._pipes, self._send)
 
     def run(self) -> None:
         self._accept()
@@ -137,11 +136,7 @@ class Keeper:
                 os.read(self._signals, 4096)
             self._store_output(self._pipes.are_readable(ready))
             if result := self._calls.advance(ready):
-                if not (result.reply and result.reply.data):
-                    # The worker has a reply's file to store, or a lost interpreter to account for.
-                    self._prefetch.drop()
                 self._ended(result)
-                self._start_prefetched()
             if self._worker and self._worker.fileno() in ready:
                 self._receive(self._worker)
             elif self._listener.fileno() in ready:
@@ -438,12 +433,6 @@ class Keeper:
     def _send(self, message: FromKeeper) -> None:
         if self._worker:
             self._unsent.append(frame(message))
-
-    def _ask(self, request: NeedPickle) -> None:
-        """Sends a request at once, with any results that were being saved up, as a call waits for it."""
-        self._send(request)
-        if self._worker:
-            self._flush()
 
     def _flush(self) -> None:
         assert self._worker

@@ -30,8 +30,6 @@ class PrefetchFeeder:
         """
         if self._first is None or len(self.keys) > REFILL_AT:
             return None
-        if self._first.start.call and self._first.last_call:
-            return None
         most = _WORK_MS // max(1, last.outcome.ended_at - last.started_at) - len(self.keys)
         latest, starts = take(self._first.start, max(0, most))
         if not starts:

@@ -30,7 +30,6 @@ from dibs.model.protocol.worker_messages import (
 )
 from dibs.model.records import AttemptKey
 from dibs.model.resources import Amounts
-from dibs.worker.keeper.calls.interpreter_reuse import call_signature
 
 KeeperOrder = Start | StopAttempt | Limit | Keys | Notice | SendSignal | Discard | Recall
 
@@ -279,6 +278,6 @@ def _launch_signature(start: Start) -> tuple[object, ...] | None:
     The value is None for an attempt that needs the worker's own attention, and so cannot be in a prefetch
     queue.
     """
-    if start.files or start.terminal or start.workspace is not None:
+    if start.files or start.call or start.terminal or start.workspace is not None:
         return None
-    return call_signature(start) if start.call else (start.user, start.admin, start.grant)
+    return start.user, start.admin, start.grant
