@@ -27,8 +27,6 @@ collect_ignore = ["vm"]  # They are collected only if they are named, as by `mak
 def pytest_configure():
     if TIER not in LEFT_OUT:
         raise pytest.UsageError(f"DIBS_TIER must be check, test or soak, not {TIER!r}")
-    # The sites of tests that run side by side must find neither each other nor a real site.
-    os.environ["DIBS_NAMESPACE"] = uuid.uuid4().hex
     os.environ["PATH"] = f"{Path(__file__).parent / 'support/bin'}:{os.environ['PATH']}"
 
 
@@ -58,6 +56,13 @@ def pytest_collection_modifyitems(config, items):
         (left_out if any(map(item.get_closest_marker, LEFT_OUT[TIER])) else kept).append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = kept
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef):
+    """A site that outlasts one test must find neither the sites of other fixtures nor a real site."""
+    if fixturedef.scope != "function" and is_ours(fixturedef.func):
+        os.environ["DIBS_NAMESPACE"] = uuid.uuid4().hex
 
 
 @pytest.hookimpl(wrapper=True)

@@ -5,7 +5,6 @@ The limits of cgroups are tested only in the virtual machine.
 
 import os
 import sys
-import uuid
 from contextlib import closing
 from pathlib import Path
 
@@ -31,7 +30,6 @@ def start_site(folder, *flags, **variables):
     nvml.cards[0].set(minor=1, cpus=CPUS[1:])
     nvml.cards[1].set(minor=0)
     env = cuda.add_gpus(machine := Namespace("--mount"), nvml)
-    env["DIBS_NAMESPACE"] = uuid.uuid4().hex  # Or it would leave the GPUs to the workers of other tests.
     prefix = (*machine.prefix, "taskset", "--cpu-list", ",".join(map(str, CPUS)))
     site = LiveSite(folder / "home", prefix, CUDA_VISIBLE_DEVICES="0,1", **env, **variables)
     site.nvml = nvml
