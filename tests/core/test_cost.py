@@ -50,3 +50,13 @@ def test_most_starts_on_full_workers_need_no_walk_of_their_own(batch):
         profile.runcall(site.end_runs, batch)
     walks = int(pstats.Stats(profile).get_stats_profile().func_profiles["_serve_best_heads"].ncalls)
     assert walks - decisions <= (site.placements - placed) / 4
+
+
+def test_a_large_fleet_walks_once_a_second_however_many_attempts_end():
+    site, profile = SteadySite(300, shapes=400, users=3).fill(8000), cProfile.Profile()
+    site.turn_over(100)
+    site.ends = [(site.now + 10 * number, *end[1:]) for number, end in enumerate(sorted(site.ends))]
+    for _ in range(200):
+        profile.runcall(site.end_runs)
+    assert any(worker.free["cpu"] for worker in site.core.earmarks)
+    assert int(pstats.Stats(profile).get_stats_profile().func_profiles["_serve_best_heads"].ncalls) <= 40

@@ -3,11 +3,15 @@ import os
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from benchmarks import packing
 from dibs.model.policy import POLICIES
+from dibs.model.records import WorkerInfo
+from dibs.model.resources import Shape
 from dibs.sim import metrics, traces
 from dibs.sim.replay import replay
+from dibs.sim.workload import Workload, arrival
 
 
 def line(job, submit, run, cpus, limit, user=1):
@@ -105,3 +109,21 @@ def test_on_the_kth_trace_easy_matches_the_published_figure_and_the_default_beat
 def test_on_alibabas_trace_nearly_all_gpus_are_allocated_before_a_task_fails_to_fit():
     allocated_percent, demand_percent_at_first_failure = packing.experiment("default", seed=6)
     assert allocated_percent >= 95 and demand_percent_at_first_failure >= 90
+
+
+def test_a_decision_that_a_large_fleet_puts_off_is_made_a_second_later():
+    def job(name, user, submit_s, run_s, cpu, mem=0):
+        shape = Shape((("cpu", cpu), ("mem", mem)))
+        return arrival(name, user, submit_s * 1000, run_s * 1000, shape, limit_ms=run_s * 1000)
+
+    small = [WorkerInfo(f"w{number}", (("cpu", 3), ("mem", 1))) for number in range(20)]
+    jobs = [
+        job("long", "eve", 0, 5000, cpu=2, mem=2),
+        *(job("small", "eve", 0, 100 + 100 * number, cpu=3) for number in range(20)),
+        job("wide", "ada", 1, 10, cpu=4),
+        job("narrow", "ada", 2, 9000, cpu=3),
+        job("overtakes", "bob", 3, 9000, cpu=2, mem=2),
+    ]
+    workload = Workload(jobs, [WorkerInfo("big", (("cpu", 4), ("mem", 4))), *small])
+    schedule = replay(workload, replace(POLICIES["default"], earmarks=1))
+    assert [placed.start for placed in schedule[-2:]] == [100_000, 101_000]

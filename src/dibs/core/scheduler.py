@@ -191,6 +191,11 @@ class Scheduler:
             self._claim_tasks.serve()
             self._claim_tasks.fill(may_yield)
 
+    @property
+    def decision_due(self) -> int:
+        """When a `Tick` must finish a decision that was put off, or NEVER."""
+        return self._placement.walk_due
+
     def next_tick(self) -> int | None:
         """Returns when a `Tick` is next needed if no other event comes first, or None."""
         due = min(
@@ -198,6 +203,7 @@ class Scheduler:
             self.claims.next_due,
             self._reports.next_due,
             self._keepalives.next_due,
+            self.decision_due,
         )
         if len(self.queue.lanes) > 1:  # Time alone can change whose turn it is.
             due = min(due, self.context.now + MINUTE)

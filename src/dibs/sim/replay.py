@@ -95,8 +95,11 @@ class _Replay:
         self._end_runs(until)
 
     def _end_runs(self, until: int) -> None:
-        while self._ends and self._ends[0][0] <= until:
-            now, key, stopped = heappop(self._ends)
+        while self._ends and (now := min(self._ends[0][0], self._core.decision_due)) <= until:
+            if now == self._core.decision_due:
+                self._apply(Tick(), now)
+                continue
+            _, key, stopped = heappop(self._ends)
             if attempt := self._running.pop(key, None):
                 outcome = Outcome(now, Reason.CANCELLED if stopped else None)
                 result = Result(key, attempt.started_at or 0, outcome)

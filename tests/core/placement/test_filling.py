@@ -124,3 +124,38 @@ def test_a_new_lane_starts_on_an_idle_worker_while_earmarks_are_kept():
     site.worker("tiny", cpu=1)
     site.submit("new", user="eve")
     assert site.where()["new"] == "tiny"
+
+
+def fleet_with_earmarked_capacity(small_workers):
+    """Half of `big` is free and earmarked for Ada. Bob's turn comes once her task has started elsewhere."""
+    site = FakeSite(earmarks=1)
+    site.worker("big", cpu=4, labels={"big": "yes"})
+    site.submit("long", user="eve", cpu=2, time="1h")
+    for number in range(small_workers):
+        site.worker(f"w{number}", cpu=3)
+    site.submit("small", user="eve", cpu=3, time="1h", tasks=small_workers)
+    site.submit("ada-wide", user="ada", cpu=4)
+    site.submit("ada", user="ada", cpu=3, tasks=9)
+    site.now += 1
+    site.submit("bob", user="bob", cpu=2, require=["big"])
+    assert earmarked(site) == ["ada-wide"] and "bob" not in site.running()
+    site.finish("small.0")
+    assert "ada.0" in site.running()
+    return site
+
+
+def test_in_a_small_fleet_a_lane_that_overtakes_an_earmark_gets_its_capacity_at_once():
+    assert fleet_with_earmarked_capacity(small_workers=4).where()["bob"] == "big"
+
+
+def test_in_a_large_fleet_a_lane_that_overtakes_an_earmark_gets_its_capacity_within_a_second():
+    site = fleet_with_earmarked_capacity(small_workers=20)
+    assert "bob" not in site.running() and site.core.next_tick() == site.now + 1000
+    site.advance("1s")
+    assert site.where()["bob"] == "big" and site.core.next_tick() > site.now + 1000
+
+
+def test_a_new_lane_that_overtakes_an_earmark_gets_its_capacity_at_once():
+    site = fleet_with_earmarked_capacity(small_workers=20)
+    site.submit("new", user="cy")
+    assert "big" in {site.where().get("bob"), site.where().get("new")}

@@ -8,12 +8,12 @@ A decision has two steps:
 
 Every start changes the ranking, so a start is followed by a new walk. The exception is a start in step 2 that
 touches no earmark. A worker with no earmark goes to the best lanes that fit, which are ranked anew for each
-start, and one walk then serves for all of those starts. A large fleet that is full may also keep its earmarks
-from one decision to the next, for up to a second.
+start, and one walk then serves for all of those starts. A large fleet may also keep its earmarks from one
+decision to the next, for up to a second.
 
-After a decision, nothing that is queued could start. The next decision therefore looks only at the few best
-lanes, at the workers in `Fleet.placement_dirty` and at the lanes in `Queue.untried_lanes`. A new rule that
-can unblock a task must add the worker or the lane to one of those two.
+After a decision, nothing that is queued could start beside the earmarks. The next decision therefore looks
+only at the few best lanes, at the workers in `Fleet.placement_dirty` and at the lanes in
+`Queue.untried_lanes`. A new rule that can unblock a task must add the worker or the lane to one of those two.
 """
 
 from collections.abc import Callable, Iterable
@@ -99,6 +99,8 @@ class Placement:
         self._by_lane: dict[Lane, Earmark] = {}
         """One of the earmarks of each lane that has any."""
         self._renewed_at = 0
+        self.walk_due = NEVER
+        """When a walk that was put off must be made, since it might give out earmarked capacity."""
         self._last_earmarks: dict[Lane, Earmark] = {}
         """Each lane's last earmark. Users take turns at the top, and searching a large fleet is slow."""
 
@@ -111,7 +113,7 @@ class Placement:
             walk = True
         else:
             self._earmarks.clear()
-            self._ranking.pinned, self._by_lane = {}, {}
+            self._ranking.pinned, self._by_lane, self.walk_due = {}, {}, NEVER
             self._review()
         self._fleet.placement_dirty.clear()
 
@@ -135,12 +137,21 @@ class Placement:
         """Whether a quota, a guarantee or a pool may hold a lane back."""
         return self._quotas.enabled or bool(self._fleet.pools.sizes)
 
-    @property
-    def _only_backfill_can_start(self) -> bool:
-        """Whether a walk could preempt nothing, and start nothing that backfill could not."""
+    def _put_off_walk(self) -> bool:
+        """Returns whether backfill may serve in place of a walk, and notes by when the walk must follow.
+
+        Where nothing can be preempted or held back, a walk can do only one thing that backfill cannot: give
+        free capacity on an earmarked worker to a lane that has overtaken the earmark's.
+        """
         if self._limited or self._fleet.preemptible:
             return False
-        return not [worker for worker in self._earmarks if worker.free[CPU] > 0]
+        if not [worker for worker in self._earmarks if worker.free[CPU] > 0]:
+            return True
+        due = self._renewed_at + _KEPT_MS
+        if due <= self._context.now or len(self._fleet.workers) <= FEW or self._queue.untried_lanes:
+            return False
+        self.walk_due = due
+        return True
 
     def _may_keep_earmarks(self) -> bool:
         """Whether a decision may begin without a walk.
@@ -155,9 +166,9 @@ class Placement:
             and len(fleet.placement_dirty) + len(untried) <= 1
             and len(fleet.workers) > FEW
             and self._policy.backfill
-            and self._only_backfill_can_start
             and all(lane.heap and earmark.current for lane, earmark in earmarks.items())
             and not any(new.spec.priority > lane.spec.priority for new in untried for lane in earmarks)
+            and self._put_off_walk()
         )
 
     def _serve_best_heads(self) -> bool:
@@ -251,7 +262,7 @@ class Placement:
                 self._fleet.placement_dirty[worker] = None
         self._earmarks.clear()
         self._earmarks.update(earmarks)
-        self._renewed_at = self._context.now
+        self._renewed_at, self.walk_due = self._context.now, NEVER
         self._by_lane = {earmark.lane: earmark for held in earmarks.values() for earmark in held}
         pinned = {earmark.lane: None for held in earmarks.values() for earmark in held if earmark.pinned}
         if pinned != self._ranking.pinned:
@@ -381,7 +392,7 @@ class Placement:
                     self._prepare_to_start()
                     continue
             del dirty[worker]
-        return started and (bool(self._queue.untried_lanes) or not self._only_backfill_can_start)
+        return started and (bool(self._queue.untried_lanes) or not self._put_off_walk())
 
     def _start_best_on(self, worker: WorkerState) -> Lane | None:
         """Starts the first task of the best lane that the worker admits, and returns that lane."""
