@@ -3,7 +3,7 @@
 import gc
 import time
 import tracemalloc
-from statistics import median
+from statistics import mean, median
 
 from tests.support.steady_site import SteadySite
 
@@ -55,7 +55,9 @@ def crowds():
         ("1,000 open leases", 100, {}, {"leases": 1000}),
     ):
         sites = [SteadySite(workers, **options).fill(10_000) for options in (few, many)]
-        few_us, many_us = _medians([_measure(site, 200)[0] for site in sites] for _ in range(3))
+        # The sites take short turns, so that a change in the machine's speed affects both alike.
+        rounds = [[_measure(site, 50)[0] for site in sites] for _ in range(20)]
+        few_us, many_us = map(mean, zip(*rounds, strict=True))
         print(f"  {what}: {many_us:,.0f} us an event against {few_us:,.0f}, {many_us / few_us:.2f} x")
 
 

@@ -145,11 +145,14 @@ class Placement:
         """
         if self._limited or self._fleet.preemptible:
             return False
-        if not [worker for worker in self._earmarks if worker.free[CPU] > 0]:
+        if not (gathering := [worker for worker in self._earmarks if worker.free[CPU] > 0]):
             return True
         due = self._renewed_at + _KEPT_MS
-        if due <= self._context.now or len(self._fleet.workers) <= FEW or self._queue.untried_lanes:
+        if due <= self._context.now or len(self._fleet.workers) <= FEW:
             return False
+        for lane in self._queue.untried_lanes:
+            if any(worker.fit(lane.spec.shape, worker.free) for worker in gathering):
+                return False
         self.walk_due = due
         return True
 
