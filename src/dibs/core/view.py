@@ -70,7 +70,7 @@ class SchedulerView:
 
     @property
     def proxies(self) -> Mapping[str, Worker]:
-        """The proxy workers, each of which stands for one booking at another site."""
+        """The proxy workers, each of which stands for one booking or lease at another site."""
         return self._core.claims.proxies
 
     @property
@@ -229,6 +229,10 @@ class SchedulerView:
     def offers(self, lease: Claim, now: int) -> list[Offer]:
         """Lists where the lease could be granted now, best first."""
         return self._core.leases.offers(lease, now)
+
+    def lease_excess(self, lease: Claim, until: int) -> str | None:
+        """Says which limit, lowered since an open lease was taken, it would exceed by lasting until then."""
+        return self._core.leases.excess(lease, until)
 
     def planner(self, now: int) -> Planner:
         """Makes a planner, which finds slots for the bookings of one request."""

@@ -7,9 +7,14 @@ from msgspec import Struct
 from dibs.model.protocol.peer_messages import BookingRequest, Place, Verb
 
 
-class Peer(Struct, frozen=True):
+class Peer(Struct, frozen=True, omit_defaults=True):
     name: str
     token: str
+    """The peer's token, with which this site borrows there."""
+    lent: str | None = None
+    """The id of this site's token that the peer holds, if an invitation has connected the two both ways."""
+    answer: str | None = None
+    """That token in full, if this site answered the invitation. A retry sends the same token again."""
 
 
 class SiteBooking(Struct, omit_defaults=True):
@@ -34,7 +39,7 @@ class SiteBooking(Struct, omit_defaults=True):
 
 
 class MultiSiteBooking(Struct, omit_defaults=True):
-    """A booking that spans several sites, as the coordinating site stores it."""
+    """A booking that spans several sites, or a lease at one peer, as the coordinating site stores it."""
 
     id: str
     user: str
@@ -54,6 +59,10 @@ class MultiSiteBooking(Struct, omit_defaults=True):
     @property
     def live(self) -> list[SiteBooking]:
         return [part for part in self.parts if not part.over]
+
+    @property
+    def is_lease(self) -> bool:
+        return self.parts[0].wish.lease
 
     @property
     def decided(self) -> bool:
@@ -83,6 +92,7 @@ class PeerBooking(Struct, omit_defaults=True):
     change: int
     verb: Verb
     booking: int | None = None
+    """The id of the booking, or of the lease."""
     hold: int | None = None
     """The id of the tentative claim. During a move it holds only the capacity that the booking lacks."""
     held: Place | None = None

@@ -279,15 +279,17 @@ class Claim(Struct, eq=False, omit_defaults=True):
     ended_at: int | None = None
     note: str | None = None
     lent: bool = False
-    """Whether a peer made this booking. Only that peer can change its time."""
+    """Whether a peer made this claim. Only that peer can change a booking's time."""
     joint: str | None = None
     """The id of the multi-site booking that this claim is a part of."""
     site: str | None = None
     """The peer that provides the capacity.
 
-    `worker` then names a proxy worker, which has this claim's `devices` and `labels`.
+    `worker` then names a proxy worker, which has this claim's `devices` and `worker_labels`.
     """
     devices: tuple[Device, ...] = ()
+    worker_labels: dict[str, str] | None = None
+    """A booking that was stored by version 0.1.0 has these in `labels`."""
     group: str | None = None
     """The group whose quota and share the claim counts against."""
     reason: Reason | None = None
@@ -305,7 +307,7 @@ class Claim(Struct, eq=False, omit_defaults=True):
 
 
 def proxy_name(site: str, worker: str, claim: int) -> str:
-    """Names the proxy worker that represents one booking at a peer. No real worker's name has a slash."""
+    """Names the proxy worker that represents one claim at a peer. No real worker's name has a slash."""
     return f"{site}/{worker}#{claim}"
 
 

@@ -82,6 +82,7 @@ class Bookings:
             parent_claim.task_range.spec = self._claims.spec(claim)
             parent_claim.ends_at = parent_claim.end_under(parent_claim.task_range.spec)
             self._fleet.touch(parent_claim.worker)
+            self._claims.note_new_end(claim)
         else:
             self._claims.unschedule(claim)
             claim.end = end

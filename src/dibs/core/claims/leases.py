@@ -3,6 +3,8 @@
 A lease takes the best offer. If there is none, the lease is refused with the cause, or with `--wait` is
 queued like a task. Renewals cannot carry it past the site's longest lease age, or into a booking that needs
 its capacity.
+
+A lease at a peer has been granted there, and opens here on a proxy worker.
 """
 
 from dibs.core.claims.lifecycle import Claims
@@ -68,6 +70,11 @@ class Leases:
 
     def take(self, event: TakeLease) -> None:
         lease = event.lease
+        if lease.site:
+            lease.expires_at = self._context.now + lease.ttl_ms
+            self._claims.live[lease.id] = lease
+            self._claims.activate(lease)
+            return
         lease.group = self._limits.choose_group(lease.user, lease.group)
         self._admission.check_priority(lease.user, lease.group, lease.priority, event.admin)
         if found := self.offers(lease, self._context.now):
@@ -121,10 +128,21 @@ class Leases:
         if lease.state is ClaimState.ACTIVE and lease.expires_at >= (end := self._claims.end_of(lease)):
             limit = self._limits.lease_age(lease)[1]
             why = "a booking needs its capacity" if end < lease.end else f"it reaches {limit}"
+            why = f"{lease.site} takes it back" if lease.site else why
             raise BusyError(f"lease {lease.id} must end in {format_duration(end - now)}, when {why}")
         lease.ttl_ms = event.ttl_ms or lease.ttl_ms
         lease.expires_at = now + lease.ttl_ms
         self._claims.touch(lease)
+
+    def excess(self, lease: Claim, until: int) -> str | None:
+        """Says which limit an open lease would exceed by lasting until then. Only a lowered limit can."""
+        age_ms, words = self._limits.lease_age(lease)
+        if min(until, lease.end) > lease.start + age_ms:
+            return f"{words} is now {format_duration(age_ms)}"
+        for share in self._shares.limiting(lease.user, lease.group):
+            for name in exceeded(share.quota_left(), tuple((name, 0) for name, _ in lease.grant)):
+                return f"{share.name}'s quota is now {describe(name, share.most[name])}"
+        return None
 
     def leave_to_jobs(self, lease_id: int) -> None:
         """Lets an open lease last without renewals until its last task ends, or until it must end anyway."""

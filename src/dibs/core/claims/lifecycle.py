@@ -83,9 +83,9 @@ class Claims:
         self._lease_reviews = DueTimes[int]()
         """When each lease must next be looked at. A site may have thousands, so events do not visit all."""
         self.proxies: dict[str, WorkerState] = {}
-        """The proxy workers, which stand for capacity that is booked at other sites.
+        """The proxy workers, which stand for capacity that is claimed at other sites.
 
-        They are not in the fleet, so a proxy gets only the tasks that were submitted to its booking.
+        They are not in the fleet, so a proxy gets only the tasks that were submitted to its claim.
         """
 
     def load(self, claim: Claim) -> None:
@@ -120,12 +120,17 @@ class Claims:
             self._context.audit(f"{claim.kind}.change", claim.id, claim.user, note)
         self.touch(claim)
 
+    def note_new_end(self, claim: Claim) -> None:
+        """Has the tasks in an open claim take its changed end as their deadline."""
+        self._runs.deadlines.moved_claims[claim.id] = None
+
     def worker_of(self, claim: Claim) -> WorkerState:
         name = claim.worker or ""
         if claim.site is None:
             return self._fleet.workers[name]
         if name not in self.proxies:
-            proxy = self.proxies[name] = WorkerState(WorkerInfo(name, (), claim.devices, labels=claim.labels))
+            labels = claim.labels if claim.worker_labels is None else claim.worker_labels
+            proxy = self.proxies[name] = WorkerState(WorkerInfo(name, (), claim.devices, labels=labels))
             proxy.total, proxy.free, proxy.online = dict(claim.grant), dict(claim.grant), True
         return self.proxies[name]
 
@@ -177,9 +182,10 @@ class Claims:
         self.grant(lease, worker, grant, yields)
 
     def grant(self, lease: Claim, worker: WorkerState, grant: Amounts, yields: bool) -> None:
+        """Opens a lease. It keeps an end that it already has, if that is before its longest age."""
         now = self._context.now
         lease.worker, lease.grant, lease.yields = worker.name, grant, yields
-        lease.start, lease.end = now, now + self._limits.lease_age(lease)[0]
+        lease.start, lease.end = now, min(now + self._limits.lease_age(lease)[0], lease.end or NEVER)
         lease.expires_at = now + lease.ttl_ms
         self.live[lease.id] = lease
         self.activate(lease)

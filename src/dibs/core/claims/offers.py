@@ -9,6 +9,7 @@ from dibs.core.placement.earmarks import Earmarks, usable_capacity
 from dibs.core.workers.capacity import Capacity, within
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import WorkerState
+from dibs.model.protocol.peer_messages import Rank
 from dibs.model.records import SchedulingSpec
 from dibs.model.resources import CPU, GPU, MEM, PEAK, Amounts, Shape
 from dibs.model.text.units import WHOLE
@@ -26,6 +27,7 @@ class Offer(Struct):
     until: int
     yields: bool
     """Whether a booking would end the lease before the longest lease age does."""
+    rank: Rank
 
 
 def offers(
@@ -48,28 +50,23 @@ def offers(
                 until = now + spec.claim_ms
                 if yields := length_ms < spec.claim_ms:
                     until = min(until, Timeline(worker).holds_until(grant, now))
-                found.append(Offer(worker, capacity, grant, until, yields))
+                rank = _rank(worker, capacity, grant, yields, spec.shape)
+                found.append(Offer(worker, capacity, grant, until, yields, rank))
                 break
-    return sorted(found, key=lambda offer: _rank(offer, spec.shape))
+    return sorted(found, key=lambda offer: (offer.rank, offer.worker.slot))
 
 
-def _rank(offer: Offer, shape: Shape) -> tuple[bool, int, bool, float, bool, int]:
-    capacity, most = offer.capacity, dict(shape.least) | dict(shape.most)
+def _rank(worker: WorkerState, capacity: Capacity, grant: Amounts, yields: bool, shape: Shape) -> Rank:
+    """Ranks an offer by facts that mean the same at every site, so that sites' offers can be compared."""
+    most = dict(shape.least) | dict(shape.most)
     if shape.all_cpu:
-        most[CPU] = offer.worker.total[CPU]
+        most[CPU] = worker.total[CPU]
     covers = all(capacity[name] >= amount for name, amount in most.items())
-    idle_gpus = covers and capacity.get(GPU, 0) > dict(offer.grant).get(GPU, 0)
+    idle_gpus = covers and capacity.get(GPU, 0) > dict(grant).get(GPU, 0)
     distance = (
         abs(capacity[CPU] - most[CPU]) / WHOLE + abs(capacity.get(MEM, 0) - most.get(MEM, 0)) / _MEM_PER_CPU
     )
-    return (
-        not covers,
-        -offer.worker.preference_score(shape),
-        idle_gpus,
-        distance,
-        offer.yields,
-        offer.worker.slot,
-    )
+    return not covers, -worker.preference_score(shape), idle_gpus, distance, yields
 
 
 def filled(grant: Amounts, capacity: Capacity) -> Amounts:

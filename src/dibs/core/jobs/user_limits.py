@@ -99,9 +99,15 @@ class UserLimits:
         _check("--time", spec.limit_ms or NEVER, *self._shares.time_limit(MAX_TIME, spec.user, spec.group))
 
     def lease_age(self, lease: Claim) -> tuple[int, str]:
-        """Returns how long a lease may last, with the words for the limit that decides it."""
-        limit = self._shares.time_limit(MAX_TIME, lease.user, lease.group)
-        return min((self._policy.lease_age_ms, "the site's longest lease age"), limit, key=lambda one: one[0])
+        """Returns how long a lease may last, with the words for the limit that decides it.
+
+        A peer may hold capacity in a lease for no longer than it could in a booking.
+        """
+        names = (MAX_TIME, MAX_BOOKING_LENGTH) if lease.lent else (MAX_TIME,)
+        limits = (self._shares.time_limit(name, lease.user, lease.group) for name in names)
+        return min(
+            (self._policy.lease_age_ms, "the site's longest lease age"), *limits, key=lambda one: one[0]
+        )
 
     def booking_excess(self, booking: Claim, before: Claim | None, now: int) -> str | None:
         """Says which limit a booking would exceed. A changed booking may keep what it had `before`."""

@@ -13,6 +13,9 @@ A multi-site booking is changed in steps. Creating the booking counts as its fir
     SETTLE    every site has confirmed, so a booking that is being moved gives up its old capacity
     DROP      some site has not confirmed, so the booking gives up its new capacity
     CANCEL    the booking is over, whatever was being done to it
+
+A lease is at one site, so it needs no CONFIRM. HOLD grants it for as long as a tentative claim lasts, and
+each later change is a renewal, whose only step is SETTLE.
 """
 
 from enum import IntEnum
@@ -40,6 +43,8 @@ Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 Grant = Annotated[tuple[tuple[Resource, Number], ...], Meta(max_length=4096)]
 Version = tuple[Number, Number]
 """The version of a calendar: the owner's epoch, and the number of changes within that epoch."""
+Rank = tuple[bool, int, bool, Annotated[float, Meta(ge=0)], bool]
+"""How well an offer fits a request, as `dibs.core.claims.offers` works it out. The lowest is the best."""
 
 
 class Gpu(Struct, frozen=True, array_like=True):
@@ -105,11 +110,26 @@ class PeerCalendar(Message, tag="Calendar"):
 
 
 class Ping(Message, tag="Ping"):
-    pass
+    introduce: bool = False
+    """Whether the owner is asked for its introductions."""
+
+
+class Introduction(Struct, frozen=True):
+    """A peer of the owner's that is willing to be known. It has no address, so there is nothing to dial."""
+
+    site: Name
+    fingerprint: Digest
+    contact: Text
 
 
 class Pong(Message, tag="Pong"):
     site: Text
+    contact: Text | None = None
+    """How to reach the owner's admin. It is given only if the owner is willing to be introduced."""
+    introductions: Annotated[list[Introduction], Meta(max_length=limits.PARTS)] | None = None
+    """None if they were not asked for, or if the owner runs version 0.1.0."""
+    invited: bool = False
+    """Whether the coordinator's token is an invitation, so that the owner would take a token in return."""
 
 
 class Verb(IntEnum):
@@ -120,10 +140,13 @@ class Verb(IntEnum):
     CANCEL = 5
 
 
-class BookingRequest(Struct, frozen=True):
+class BookingRequest(Struct, frozen=True, omit_defaults=True):
     shape: Shape
     start: Moment
     end: Moment
+    lease: bool = False
+    """Whether a lease is wanted. Only the period's length then counts: it is the time to live from now."""
+    fill: bool = False
 
 
 class Step(Struct, frozen=True, omit_defaults=True):
@@ -176,10 +199,15 @@ class SeenOffer(Struct):
     free: Grant
     grant: Grant
     until: Annotated[int, Meta(ge=0, le=2**47)]
+    rank: Rank | None = None
 
 
 class PeerOffers(Message, tag="Offers"):
     offers: list[SeenOffer]
+    can_lease: bool = False
+    """False at version 0.1.0, which lists its offers but lets no peer take one."""
+    cause: Text | None = None
+    """Why there is no offer."""
 
 
 class ListLeases(Message, tag="ListLeases"):
