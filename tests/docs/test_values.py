@@ -37,6 +37,9 @@ READERS = {
     "Durations": lambda text: f"{units.parse_duration(text) / 1000:.10g} seconds",
     "Sizes": lambda text: f"{units.parse_size(text)} bytes",
     "CPUs and GPUs": lambda text: f"{units.parse_thousandths(text) / 1000:g}",
+    "Named resources": lambda text: (
+        f"{units.format_amount('scratch', units.parse_count_or_size(text))} of it"
+    ),
     "Array indices": indices,
     "Times": lambda text: shown(parse_moment(text, NOW, BERLIN)),
     "Times in the past": lambda text: shown(parse_past_moment(text, NOW, BERLIN)),

@@ -17,7 +17,16 @@ from dibs.model.policy import MAX_GRACE, TIME_LIMITS, Policy, QueueLimits, Strat
 from dibs.model.resources import CPU, KIND, Amounts, Needs, parse_amounts, parse_shape
 from dibs.model.text.escaping import quote_short
 from dibs.model.text.timestamps import NEVER
-from dibs.model.text.units import DAY, MINUTE, SECOND, Quantity, parse_duration, parse_int, parse_size
+from dibs.model.text.units import (
+    DAY,
+    MINUTE,
+    SECOND,
+    Quantity,
+    has_size_unit,
+    parse_duration,
+    parse_int,
+    parse_size,
+)
 from dibs.model.text.validation import convert
 
 CONTAINER_ENGINES = ("podman", "docker")
@@ -98,6 +107,8 @@ class Settings(Struct, frozen=True):
     default_limit_ms: int | None = None
     require_time: bool = False
     default_mem_bytes: int | None = None
+    sized_pools: frozenset[str] = frozenset()
+    """The site resources that were declared as sizes, so that a request for one needs a unit."""
     listen: tuple[str, int] | None = None
     advertise: str | None = None
     fleet: bool = False
@@ -274,6 +285,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         default_limit_ms=limit_ms or None,
         require_time=raw.require_time,
         default_mem_bytes=mem_bytes or None,
+        sized_pools=frozenset(name for name, size in raw.site_resource.items() if has_size_unit(size)),
         listen=listen,
         advertise=_checked_host("advertise", raw.advertise),
         fleet=raw.fleet,

@@ -9,7 +9,15 @@ from msgspec.structs import replace
 from dibs.model import labels, limits
 from dibs.model.errors import InvalidError, error_context
 from dibs.model.text.escaping import plural, quote_short
-from dibs.model.text.units import WHOLE, Quantity, format_size, parse_int, parse_size, parse_thousandths
+from dibs.model.text.units import (
+    WHOLE,
+    Quantity,
+    format_size,
+    is_shown_as_size,
+    parse_count_or_size,
+    parse_size,
+    parse_thousandths,
+)
 
 CPU, MEM, DISK, GPU = "cpu", "mem", "disk", "gpu"
 PEAK = "mem_peak"
@@ -97,6 +105,11 @@ class Shape(Struct, frozen=True, cache_hash=True, omit_defaults=True):
         return self.staged_on or self.worker
 
     @property
+    def needs_worker(self) -> bool:
+        """False for a booking that holds only site resources, which alone needs no CPU."""
+        return CPU in dict(self.amounts)
+
+    @property
     def devices(self) -> list[str]:
         return [] if self.device is None else self.device.split(",")
 
@@ -155,7 +168,7 @@ def parse_amounts(given: Mapping[str, Quantity]) -> dict[str, int]:
     amounts = {}
     for name, value in given.items():
         with error_context(name):
-            amounts[name] = _PARSERS.get(name, parse_int)(value)
+            amounts[name] = _PARSERS.get(name, parse_count_or_size)(value)
     return amounts
 
 
@@ -244,7 +257,7 @@ def _parse_require(conditions: list[str]) -> tuple[str | None, tuple[str, ...]]:
 
 
 def _parse_range(name: str, value: Quantity) -> tuple[int, int]:
-    parse = _PARSERS.get(name, parse_int)
+    parse = _PARSERS.get(name, parse_count_or_size)
     bottom, dots, top = value.partition("..") if isinstance(value, str) else (value, "", "")
     least = parse(bottom)
     most = parse(top) if dots else least
@@ -267,7 +280,12 @@ def describe(name: str, amount: int) -> str:
         return f"{format_size(amount)} of memory and swap"
     if name.startswith(KIND):
         return f"{amount} of its places for {name.removeprefix(KIND)} jobs"
-    return f"{amount} {name}"
+    return f"{format_size(amount)} of {name}" if is_shown_as_size(amount) else f"{amount} {name}"
+
+
+def is_named(resource: str) -> bool:
+    """Whether a resource is one that a worker or a site has declared by name."""
+    return resource not in (*_PARSERS, PEAK) and not resource.startswith((KIND, DEVICE))
 
 
 def amounts_to_json(amounts: Iterable[tuple[str, int]]) -> dict[str, float]:
@@ -323,7 +341,6 @@ def written(shape: Shape) -> Needs:
         ends = [f"{amounts[name]}{unit}" for amounts in (least, most) if name in amounts]
         return "..".join(ends) or None
 
-    named = [name for name in least if name not in (*_PARSERS, PEAK) and not name.startswith((KIND, DEVICE))]
     return Needs(
         cpu="all" if shape.all_cpu else text(CPU),
         mem=text(MEM),
@@ -331,7 +348,7 @@ def written(shape: Shape) -> Needs:
         disk=text(DISK),
         gpu=text(GPU),
         gpu_mem=f"{shape.gpu_mem_bytes}B" if shape.gpu_mem_bytes else None,
-        resource={name: text(name) or 0 for name in named},
+        resource={name: text(name) or 0 for name in filter(is_named, least)},
         require=list(shape.conditions),
         prefer=list(shape.prefer),
         device=shape.device,

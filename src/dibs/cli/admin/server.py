@@ -276,7 +276,9 @@ def status(as_json: bool) -> None:
         return
     free, servers = found["site_resources_free"], found["servers"]
     pools = (
-        f"{name}: {free.get(name, '?')} of {total} free" for name, total in found["site_resources"].items()
+        f"{name}: {phrases.amount(name, free[name]) if name in free else '?'} "
+        f"of {phrases.amount(name, total)} free"
+        for name, total in found["site_resources"].items()
     )
     shown = {
         **found,

@@ -203,7 +203,7 @@ NEEDS = (
     Option("gpu_mem", Form.VALUE, _HOLDING, "SIZE",
            "With --gpu, the least memory of each GPU, such as 24GiB. Alone, a share of one GPU's memory."),
     Option("resource", Form.AMOUNTS, _HOLDING, "NAME=N",
-           "Reserve an amount of a named resource, such as licence=1. Repeatable."),
+           "Reserve an amount of a named resource, such as licence=1 or scratch=2T. Repeatable."),
     Option("require", Form.VALUES, _POLICY._replace(in_cache_key=True), "EXPR",
            "Use only workers whose labels match: k=v, k!=v, k>=n, k<=n, k or 'k in a,b'. Repeatable."),
     Option("prefer", Form.VALUES, _POLICY, "EXPR",

@@ -15,6 +15,8 @@ HOUR = 60 * MINUTE
 DAY = 24 * HOUR
 WHOLE = 1000
 """One CPU or one GPU, in the thousandths that they are counted in."""
+LEAST_NAMED_BYTES = 2**20
+"""The smallest size of a named resource. Smaller amounts are always counts."""
 
 _NUMBER = r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
 _SIZE_PREFIXES = ("kilo kibi", "mega mebi meg", "giga gibi gig", "tera tebi", "peta pebi")
@@ -157,6 +159,25 @@ def parse_int(value: Quantity, least: int = 0, most: int = limits.AMOUNT) -> int
     return int(text)
 
 
+def has_size_unit(value: Quantity) -> bool:
+    unit = re.search(r"[0-9.] ?([a-z]+)$", _normalise(value))
+    return bool(unit and unit[1] in _SIZE_UNITS)
+
+
+def parse_count_or_size(value: Quantity) -> int:
+    """Parses an amount of a named resource: a count such as `2`, or a size such as `2T` into bytes."""
+    if not has_size_unit(value):
+        return parse_int(value)
+    if 0 < (size_bytes := parse_size(value)) < LEAST_NAMED_BYTES:
+        raise InvalidError(f"{quote_short(value)} is less than 1MiB", "write a count with no unit")
+    return size_bytes
+
+
+def is_shown_as_size(amount: float) -> bool:
+    """Whether an amount of a named resource is written as a size. No amount is stored with its unit."""
+    return amount >= 10**9 or (amount > 0 and amount % LEAST_NAMED_BYTES == 0)
+
+
 def parse_duration(value: Quantity) -> int:
     """Parses a duration, such as `90s`, `1h30m`, `01:30:00` or `1-12:00:00`, into milliseconds."""
     text = _normalise(value)
@@ -256,7 +277,8 @@ def format_duration(duration_ms: float) -> str:
 
 
 def format_amount(name: str, value: float) -> str:
-    return format_size(value) if name in ("mem", "mem_peak", "disk", "gpu_mem") else f"{value:.10g}"
+    is_size = name in ("mem", "mem_peak", "disk", "gpu_mem") or is_shown_as_size(value)
+    return format_size(value) if is_size else f"{value:.10g}"
 
 
 def format_amounts(values: Mapping[str, float], up_to: Mapping[str, float] | None = None) -> str:

@@ -17,7 +17,7 @@ from dibs.model.records import Group, Quota
 from dibs.model.resources import CPU, DISK, GPU, MEM, Amounts, Needs, describe, parse_amounts
 from dibs.model.text.escaping import quote_short
 from dibs.model.text.timestamps import NEVER
-from dibs.model.text.units import WHOLE, Quantity, exact_duration, exact_size, parse_int
+from dibs.model.text.units import WHOLE, Quantity, exact_duration, exact_size, is_shown_as_size, parse_int
 
 _NONE, _DEFAULT = "none", "default"
 _Version = Annotated[str, Meta(max_length=limits.NAME_CHARS)]
@@ -170,7 +170,7 @@ def as_change(quota: Quota, guarantee: Amounts = ()) -> GroupChange:
 def _written(name: str, amount: int) -> Quantity:
     if amount == NEVER:
         return _NONE
-    if name in (MEM, DISK):
+    if name in (MEM, DISK) or is_shown_as_size(amount):
         return exact_size(amount)
     return str(Decimal(amount) / WHOLE if name in (CPU, GPU) else amount)
 

@@ -25,7 +25,7 @@ from dibs.model.states import After
 from dibs.model.text import cron
 from dibs.model.text.escaping import check_packed, printable, quote_short
 from dibs.model.text.timestamps import NEVER, next_firing, zone_named
-from dibs.model.text.units import SECOND, WHOLE, Quantity, parse_duration
+from dibs.model.text.units import LEAST_NAMED_BYTES, SECOND, WHOLE, Quantity, parse_duration
 from dibs.server.api.principal import Principal
 from dibs.server.engine.pacing import split
 from dibs.server.files import validate
@@ -271,6 +271,7 @@ def shape(
 
     `inside` a lease or booking, the site's default memory has been set aside already and is not added.
     """
+    check_units(needs, settings)
     default_mem = None if inside else settings.default_mem_bytes
     amounts = ((CPU, WHOLE), (MEM, default_mem)) if default_mem else ONE_CPU.amounts
     if kind is None:
@@ -281,9 +282,19 @@ def shape(
     return parse_shape(replace(needs, require=[*base.conditions, *needs.require]), base)
 
 
+def check_units(needs: Needs, settings: Settings) -> None:
+    """Refuses a small bare number for a site resource that is a size, where 2 would mean 2 bytes."""
+    for name in sorted(settings.sized_pools.intersection(needs.resource)):
+        if 0 < (least := dict(parse_shape(needs).amounts).get(name, 0)) < LEAST_NAMED_BYTES:
+            raise InvalidError(
+                f"--resource {name}: the size {least} has no unit", f"write {least}GiB or {least}TiB"
+            )
+
+
 def needs_to_replace(given: Needs, old: Shape, settings: Settings) -> Needs:
     """Returns the needs of a retry or an update. Its `--require` keeps what the job's image and kind need."""
     needs = Needs(**{name: getattr(given, name) for name in Needs.__struct_fields__})
+    check_units(needs, settings)
     if not needs.require:
         return needs
     of_kind = settings.kinds[old.kind].needs.require if old.kind in settings.kinds else []

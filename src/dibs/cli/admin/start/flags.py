@@ -132,7 +132,7 @@ server_options = together(
         "--site-resource",
         metavar="NAME=N",
         multiple=True,
-        help="Declare a resource that all workers share, such as licence=2. Repeatable.",
+        help="Declare a resource that all workers share, such as licence=2 or scratch=10T. Repeatable.",
     ),
     click.option(
         "--file-store",

@@ -78,11 +78,15 @@ const AMOUNTS = {
   disk: (value) => `${size(value)} of disk`,
 };
 
+/** Words an amount of a named resource. The rule for sizes is that of `is_shown_as_size` in the server. */
+const named = (name, value) =>
+  value >= 1e9 || value % 2 ** 20 === 0 ? `${size(value)} of ${name}` : `${value} ${name}`;
+
 export function amounts(values, upTo = {}) {
   const names = [...new Set([...Object.keys(AMOUNTS), ...Object.keys(values)])].filter(
     (name) => values[name] > 0,
   );
-  const words = (name, value) => (Object.hasOwn(AMOUNTS, name) ? AMOUNTS[name](value) : `${value} ${name}`);
+  const words = (name, value) => (Object.hasOwn(AMOUNTS, name) ? AMOUNTS[name](value) : named(name, value));
   const one = (name) =>
     words(name, values[name]) + (Object.hasOwn(upTo, name) ? ` (up to ${words(name, upTo[name])})` : "");
   return names.map(one).join(", ");
