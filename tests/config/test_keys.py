@@ -12,13 +12,13 @@ from dibs.config.settings import DEFAULTS, WORKER_KEYS
 SOURCE = Path(dibs.__file__).parent
 STARTING = ("bootstrap", "lifecycle", "leader", "nats_server", "preflight")
 # The attributes of Settings that are not named after their keys.
-KEYS_OF = {"worker": WORKER_KEYS, "policy.selector": ["selector"]}
+KEYS_OF = {"worker": WORKER_KEYS}
 
 
 def test_every_setting_that_a_starting_server_reads_needs_a_restart():
     code = "".join((SOURCE / f"server/process/{name}.py").read_text() for name in STARTING)
     read = set(re.findall(r"(?<!config\.)\bsettings\.((?:policy\.)?\w+)", code))
-    assert {"listen", "worker", "policy.selector"} <= read
+    assert {"listen", "worker"} <= read
     assert {key for name in read for key in KEYS_OF.get(name, [name])} <= keys.NEEDS_RESTART <= set(DEFAULTS)
 
 

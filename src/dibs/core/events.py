@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from msgspec import Struct, field
 
 from dibs.model.access.audit import AuditEntry
+from dibs.model.policy import SelectorQuestion
 from dibs.model.protocol.worker_messages import Discard, Limit, Notice, Recall, Report, StopAttempt
 from dibs.model.providers import Allocation
 from dibs.model.records import (
@@ -21,7 +22,7 @@ from dibs.model.records import (
     TaskRange,
     WorkerInfo,
 )
-from dibs.model.resources import Needs, Shape
+from dibs.model.resources import Needs
 from dibs.model.text.timestamps import NEVER
 
 
@@ -246,14 +247,16 @@ class Identified(Struct):
 
 
 class Selected(Struct):
-    """The selector's answer for a shape: a score for each worker, or None for a worker that it refuses."""
+    """A selector's answers. Without `scores`, it has started or failed, and its old answers are void."""
 
-    shape: Shape
-    scores: Mapping[str, float | None]
-    for_ms: int | None = None
-    """Set if the selector has failed: the scores hold for this long, and then it is asked again."""
-    membership_version: int | None = None
-    """The version that the question had, so that a worker which joined meanwhile is still asked about."""
+    selector: str
+    takes_state: bool = False
+    scores: Mapping[SelectorQuestion, Mapping[str, float | None]] | None = None
+    """A score for each worker that was asked about, or None for a worker that the selector refuses."""
+    membership_version: int = 0
+    """This and `starts` are those of the `SelectorRound`, so that what happened meanwhile is asked about."""
+    starts: int = 0
+    trouble: str | None = None
 
 
 class GpusIdle(Struct):

@@ -77,7 +77,7 @@ class Scheduler:
         self.claims = claims = Claims(
             context, policy, queue, tasks, fleet, runs, shares, earmarks, user_limits, guarantees
         )
-        self.selection = selection = Selection(policy.selector is not None, fleet, (queue, tasks.unprepared))
+        self.selection = selection = Selection(policy, fleet, (queue, tasks.unprepared))
         # What decides which task starts next, and where.
         self.quotas = Quotas(context, queue, shares, self.ranking, fleet)
         self._placement = Placement(
@@ -98,7 +98,7 @@ class Scheduler:
             context, policy, tasks, fleet, runs, shares, claims, earmarks, selection
         )
         self._claim_tasks = ClaimTasks(context, queue, tasks, runs, self.ranking, claims)
-        self.prefetch = prefetch = Prefetch(context, queue, tasks, fleet, runs, shares, guarantees)
+        self.prefetch = prefetch = Prefetch(context, queue, tasks, fleet, runs, shares, guarantees, selection)
         # What handles events.
         self.admission = admission = Admission(
             context,
@@ -145,7 +145,6 @@ class Scheduler:
         Only reports may follow until a `Tick`, or a report without `more_follow`, has made that decision.
         """
         self.context.begin(max(now, self.context.now))
-        self.selection.expire_fallback_scores(self.context.now)
         self._handle(event)
         self._expire()
         # Prefetch windows must be recalled in the very event that changes a claim.
@@ -271,7 +270,7 @@ class Scheduler:
                 for found in event.tasks:
                     self._deduplication.identify(found)
             case events.Selected():
-                self.selection.record_scores(event, self.context.now)
+                self.selection.record(event)
             case events.GpusIdle():
                 self.idle_gpus.review(event)
             case events.Detach():

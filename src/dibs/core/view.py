@@ -15,10 +15,11 @@ from dibs.core.claims.resizing import jobs_left_out
 from dibs.core.events import Requeue, Submit, Target
 from dibs.core.explain.answer import Why
 from dibs.core.explain.explain import explain
+from dibs.core.placement.selector_scores import SelectorRound
 from dibs.core.readonly import QueueHead, Run, UserShare, Worker, WorkerEarmark
 from dibs.core.scheduler import Scheduler
 from dibs.core.workers.capacity import exceeded
-from dibs.model.policy import Policy, QueueLimits
+from dibs.model.policy import Policy, QueueLimits, SelectorQuestion
 from dibs.model.providers import Allocation, Listed, Portion, Provider
 from dibs.model.records import Claim, Group, JobRecord, Quota, SchedulingSpec, Snapshot, TaskRange
 from dibs.model.resources import Shape
@@ -29,6 +30,7 @@ __all__ = [
     "QueueHead",
     "Run",
     "SchedulerView",
+    "SelectorRound",
     "SlotSearch",
     "UserShare",
     "Worker",
@@ -92,10 +94,16 @@ class SchedulerView:
         worker = self._core.fleet.workers.get(name)
         return worker is not None and worker.online and worker.could_hold(spec.shape) is not None
 
-    def selector_questions(self) -> Sequence[tuple[Shape, Sequence[Worker], int]]:
-        """Lists the shapes that the selector must score, each with its workers and the fleet's version."""
-        version = self._core.fleet.membership_version
-        return [(shape, workers, version) for shape, workers in self._core.selection.questions()]
+    def selector_queue(self, selector: str) -> dict[SelectorQuestion, int]:
+        """Gives the questions of the queued tasks that a selector decides for, each with one of its jobs."""
+        return self._core.selection.queued(selector)
+
+    def selector_round(self, selector: str, changed: Collection[str]) -> SelectorRound | None:
+        """Says what to ask a selector, given the workers whose state has changed, or None for nothing."""
+        return self._core.selection.next_round(selector, changed)
+
+    def selector_trouble(self, selector: str) -> str | None:
+        return self._core.selection.answers[selector].trouble
 
     # Jobs
 

@@ -1,12 +1,13 @@
 """The scheduler's settings. Every policy is a choice of settings for the same algorithm."""
 
 from enum import StrEnum
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from dibs.model.errors import InvalidError
 from dibs.model.providers import Provider
-from dibs.model.resources import Amounts
+from dibs.model.resources import Amounts, Shape
 from dibs.model.text.escaping import quote_short
 from dibs.model.text.units import HOUR
 
@@ -45,6 +46,9 @@ class Policy(Struct, frozen=True):
     """Resources that belong to the site as a whole, such as licences."""
     kind_caps: Amounts = ()
     selector: str | None = None
+    """The selector for every job whose kind has none."""
+    kind_selectors: tuple[tuple[str, str], ...] = ()
+    """Pairs of a kind and its selector."""
     providers: tuple[Provider, ...] = ()
     time_limits: tuple[tuple[str, int], ...] = ()
     """Milliseconds, for each of `TIME_LIMITS` that is set."""
@@ -52,6 +56,19 @@ class Policy(Struct, frozen=True):
     """Work that ends within this time may use capacity that is guaranteed to another group."""
     use_busy_gpus: bool = False
     """Whether a GPU that someone uses outside dibs may be given to other users, after all other GPUs."""
+
+    @property
+    def selectors(self) -> list[str]:
+        """The names of all the selectors that are in use."""
+        return sorted(filter(None, {self.selector, *dict(self.kind_selectors).values()}))
+
+
+class SelectorQuestion(NamedTuple):
+    """All that a selector is told of a task. Tasks with equal questions share its answers."""
+
+    shape: Shape
+    inputs: tuple[tuple[int, int], ...]
+    """The task's `SchedulingSpec.inputs`, if the selector takes a worker's state."""
 
 
 POLICIES = {

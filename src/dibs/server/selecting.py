@@ -2,7 +2,7 @@
 
 import sys
 
-from dibs.server.engine.selector import serve
+from dibs.server.selectors.plugin import serve
 
 if __name__ == "__main__":
     serve(sys.argv[1])

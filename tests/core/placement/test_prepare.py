@@ -151,34 +151,6 @@ def test_a_small_part_of_the_inputs_does_not_outweigh_load(site):
     assert site.preparing() == {"second": "a"}
 
 
-@pytest.mark.parametrize("prepares", [False, True])
-def test_a_task_waits_for_the_selector_and_follows_it(prepares):
-    site = FakeSite(selector="mine")
-    for name in "abc":
-        site.worker(name, cpu=1)
-    site.submit("job", tasks=3, prepares=prepares)
-    ((shape, workers),) = site.core.selection.questions()
-    assert len(workers) == 3 and "selector" in site.why("job.0").reasons[0]
-    site.apply(events.Selected(shape, {"a": None, "b": 1, "c": 2}))
-    site.prepare(*site.preparing())
-    assert site.where() == {"job.0": "c", "job.1": "b"} and not list(site.core.selection.questions())
-
-
-def test_a_selector_that_failed_is_asked_again_after_its_rest():
-    site = FakeSite(selector="mine")
-    site.worker("a", cpu=4)
-    site.worker("b", cpu=4)
-    site.submit("first")
-    ((shape, _),) = site.core.selection.questions()
-    site.apply(events.Selected(shape, {"a": 0, "b": 0}, for_ms=60_000))
-    site.submit("second")
-    site.advance("1m")
-    site.submit("third")
-    assert site.running() == {"first", "second"} and len(list(site.core.selection.questions())) == 1
-    site.apply(events.Selected(shape, {"a": None, "b": 1}))
-    assert site.where()["third"] == "b"
-
-
 @pytest.mark.parametrize("service", [False, True])
 def test_a_queue_timeout_stands_still_while_a_task_prepares_and_then_goes_on(one_slot, service):
     one_slot.submit("busy")

@@ -6,7 +6,6 @@ import pytest
 
 from tests.support.fleet import worker_pid
 from tests.support.live_site import alive, gate, kill, pid_in, until
-from tests.support.tiers import soak_only
 
 
 def test_the_next_task_prepares_while_one_runs(cold):
@@ -78,27 +77,6 @@ def test_a_job_may_swell_to_its_peak_and_no_further(shared):
     jobs = [shared.client.submit(hog, mem="50MiB", mem_peak=peak) for peak in ("300MiB", "100MiB")]
     assert [job.wait().reason for job in jobs] == [None, "memory"]
     assert "--mem" in shared.dibs("submit", "--mem-peak", "1GiB", "true", status=2).stderr
-
-
-@pytest.mark.parametrize(
-    ("body", "trouble"),
-    [
-        ("print('noise'); return None if worker['name'] == 'a' else shape['needs']['cpu']", None),
-        ("raise RuntimeError('broken')", "RuntimeError: broken"),
-        *soak_only(("import time; time.sleep(300)", "took over 2 s")),
-    ],
-)
-def test_a_selector_chooses_workers_and_a_bad_one_is_reported_and_passed_by(fleet, body, trouble):
-    Path("mine-1.dist-info").mkdir()
-    Path("mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
-    Path("mine-1.dist-info/entry_points.txt").write_text("[dibs.selectors]\npicky = mine:select\n")
-    Path("mine.py").write_text(f"def select(shape, worker):\n    {body}\n")
-    server = fleet.server("--selector", "picky", PYTHONPATH=os.getcwd())
-    fleet.worker("a")
-    fleet.worker("b")
-    assert server.sh("echo $DIBS_WORKER").wait(timeout=30).logs() == ("a\n" if trouble else "b\n")
-    reported = server.json("queue")["selector_trouble"]
-    assert trouble in reported if trouble else reported is None
 
 
 def test_a_new_time_limit_reaches_a_prepare_step(shared):

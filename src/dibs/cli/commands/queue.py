@@ -43,11 +43,21 @@ def queue(as_json: bool) -> None:
         map(_window_row, view["windows"]),
     )
     output.say("")
-    trouble = view["selector_trouble"] and f" (failing: {view['selector_trouble']})"
     used = f"{format_size(view['file_store_used'])} of {format_size(view['file_store_size'])}"
     output.fields(
-        [("file store", used), ("selector", view["selector"] and view["selector"] + (trouble or ""))]
+        [
+            ("file store", used),
+            ("selector", _selector_text(view["selector"], view["selector_trouble"])),
+            *(
+                (f"selector of {one['kind']}", _selector_text(one["selector"], one["trouble"]))
+                for one in view.get("kind_selectors", ())
+            ),
+        ]
     )
+
+
+def _selector_text(name: str | None, trouble: str | None) -> str | None:
+    return f"{name} (failing: {trouble})" if trouble else name
 
 
 def _lane_row(lane: LaneJson) -> tuple[object, ...]:

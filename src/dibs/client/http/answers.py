@@ -821,6 +821,12 @@ class WindowJson(TypedDict):
     earmarked_for: list[str]
 
 
+class KindSelectorJson(TypedDict):
+    kind: str
+    selector: str
+    trouble: str | None
+
+
 class QueueJson(TypedDict):
     lanes: list[LaneJson]
     windows: list[WindowJson]
@@ -828,6 +834,7 @@ class QueueJson(TypedDict):
     file_store_size: int
     selector: str | None
     selector_trouble: str | None
+    kind_selectors: list[KindSelectorJson]
 
 
 class QueueHeadJson(TypedDict):

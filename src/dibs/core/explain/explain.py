@@ -9,6 +9,7 @@ from itertools import product
 from dibs.core.explain import start_estimate
 from dibs.core.explain.answer import Why, job_ids
 from dibs.core.explain.blockers import Obstacles, closed_gpus
+from dibs.core.explain.selectors import accepted_workers
 from dibs.core.explain.sharing import SharingRules
 from dibs.core.explain.unschedulable import why_unschedulable
 from dibs.core.jobs.retry_policy import SHORT_RUNS
@@ -155,11 +156,8 @@ class _Queued:
             hint = None if "--wait-for-worker" in found[1] else f"{found[1][0].upper()}{found[1][1:]}."
             why.add("no worker fits", f"No worker can run it: {found[0]}.", hint=hint)
             return
-        candidates = list(core.fleet.eligible_workers(shape))
-        if all(core.selection.score(shape, worker) is None for worker in candidates):
-            why.add(
-                "selector", f"The site's selector, {core.policy.selector}, has accepted no worker for it."
-            )
+        candidates = accepted_workers(why, core, self._spec, list(core.fleet.eligible_workers(shape)))
+        if not candidates:
             return
         if unprepared := core.tasks.unprepared.lanes.get(self._spec):
             self._to_prepare(unprepared, candidates)

@@ -171,7 +171,7 @@ class IdleVictims:
         self, lane: Lane, worker: WorkerState, trial: WorkerState, held: list[Earmark]
     ) -> Amounts | None:
         spec, now = lane.spec, self._context.now
-        if self._selection.enabled and not spec.lease and self._selection.score(spec.shape, worker) is None:
+        if self._selection.score(spec, worker) is None:
             return None
         caps = {name: most // spec.nodes for name, most in (self._quotas.caps(lane) or {}).items()}
         free = within(unbooked(trial, needed_ms(spec), now), caps)

@@ -324,8 +324,8 @@ class Placement:
         if not (self._limited or self._selection.enabled):
             return None
         tests = [self._quotas.suitability(lane), self._guarantees.suitability(lane)]
-        if self._selection.enabled and not lane.spec.lease:
-            tests.append(lambda worker: self._selection.score(lane.spec.shape, worker) is not None)
+        if self._selection.deciding(lane.spec):
+            tests.append(lambda worker: self._selection.score(lane.spec, worker) is not None)
         return (lambda worker: all(test(worker) for test in tests if test)) if any(tests) else None
 
     def _earmark_ranks(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
@@ -358,6 +358,8 @@ class Placement:
     def _may_start(self, lane: Lane) -> int:
         """Counts the lane's tasks that are sure to keep their right to preempt as each of them starts."""
         if lane.spec.max_running or (self._guarantees.restrict(lane) and not lane.guaranteed):
+            return 1
+        if self._selection.takes_state(lane.spec):
             return 1
         caps = (self._quotas.caps(lane) or {}, self._guarantees.unused(lane))
         if any(caps) and (lane.spec.shape.most or lane.spec.shape.varies):
@@ -436,12 +438,14 @@ class Placement:
         if spec.nodes > 1:
             workers = self._fleet.with_capacity(spec.shape)
             caps = caps and {name: most // spec.nodes for name, most in caps.items()}
-        if not spec.lease:
-            workers = self._selection.order(spec.shape, workers)
+        if self._selection.enabled:
+            workers = self._selection.order(spec, workers)
         spots = self._spots(lane, workers, earmarks, caps)
         if len(spots) < spec.nodes:
             return False
         self._ranking.starting(lane)
+        if self._selection.enabled:
+            self._selection.note_start(spec)
         ranks = [spot.worker.machine for spot in spots] if spec.nodes > 1 else []
         for spot in spots:
             if spec.lease:

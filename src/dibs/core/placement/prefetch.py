@@ -12,6 +12,7 @@ from operator import attrgetter
 from dibs.core.events import EventContext, Target
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
+from dibs.core.placement.selector_scores import Selection
 from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.queue import Queue
 from dibs.core.queue.shares import Shares
@@ -48,6 +49,7 @@ class Prefetch:
         runs: Attempts,
         shares: Shares,
         guarantees: Guarantees,
+        selection: Selection,
     ) -> None:
         self._context = context
         self._queue = queue
@@ -56,6 +58,7 @@ class Prefetch:
         self._runs = runs
         self._shares = shares
         self._guarantees = guarantees
+        self._selection = selection
         self._spec: SchedulingSpec | None = None
         self._run_ms = 0.0
         self._to_refill: dict[WorkerState, None] = {}
@@ -143,6 +146,8 @@ class Prefetch:
         if worker.window and worker not in self._open:
             return
         if not spec.shape.fixed or _excluding_fields(spec) != _NOTHING_EXCLUDING:
+            return
+        if self._selection.enabled and self._selection.takes_state(spec):
             return
         if self._claimed(worker, spec) or min(self._fleet.pools.free.values(), default=0) < 0:
             return

@@ -195,11 +195,13 @@ class PreparePlacement:
         if spec.claim is not None:
             claim = self._claims.live.get(spec.claim)
             return bool(claim and claim.worker == worker.name and not worker.fault)
-        accepted = self._selection.score(spec.shape, worker) is not None
+        accepted = self._selection.score(spec, worker) is not None
         return worker.usable and accepted and worker.fit(spec.shape, worker.total, stretch=False) is not None
 
     def _choose(self, lane: Lane, workers: Iterable[WorkerState]) -> WorkerState | None:
         spec, now, later = lane.spec, [], []
+        if self._selection.must_ask_again(spec):
+            return None
         for worker in (worker for worker in workers if self._open_to(spec, worker)):
             preparing = [run for run in worker.staged.values() if run.task_range.state is State.PREPARING]
             priorities = [run.task_range.spec.priority for run in preparing]
@@ -247,13 +249,14 @@ class PreparePlacement:
         merit = held / max(1, sum(size for _, size in inputs)) - (
             _LOAD_WEIGHT * load if held or by_load else 0
         )
-        score = self._selection.score(shape, worker) or 0
+        score = self._selection.score(lane.spec, worker) or 0
         return -worker.preference_score(shape), -score, -merit, self._fleet.score(worker), worker.slot
 
     def _stage_on(self, lane: Lane, worker: WorkerState) -> None:
         """Stages the lane's first task, and recalls lower priorities that have its slot or its capacity."""
         spec = lane.spec
         preparing = [run for run in worker.staged.values() if run.task_range.state is State.PREPARING]
+        self._selection.note_start(spec)
         self._runs.stage(lane, worker)
         self._staging_workers[worker] = None
         lesser = [run for run in self._fit_staged(worker)[0] if run.task_range.spec.priority < spec.priority]

@@ -122,6 +122,10 @@ class Forget(Message, tag="Forget"):
 class Probe(Message, tag="Probe"):
     """Asks for the worker's clock and version."""
 
+    measure: bool = False
+    """Whether also to give its free disk, its load, and which of `digests` its cache has."""
+    digests: list[str] = field(default_factory=list)
+
 
 class OpenTunnel(Message, tag="OpenTunnel"):
     """Asks the worker to join a tunnel to an attempt. `tunnel_frames` describes tunnels."""
@@ -149,6 +153,9 @@ class Answer(Message, tag="Answer"):
     input: InputTaken | None = None
     refusal: str | None = None
     """Why a tunnel cannot be opened."""
+    free_disk_bytes: int | None = None
+    load: float | None = None
+    held: list[bool] | None = None
 
 
 class LogsGrew(Message, tag="Grew"):

@@ -62,6 +62,7 @@ async def _reload(context: RequestContext) -> ConfigView:
     settings = replace(
         load.from_config(config, start.flags, home.config), otlp_endpoint=process.settings.otlp_endpoint
     )
+    await asyncio.to_thread(preflight.check_selectors, settings, process.settings)
     changes = keys.changed(start.flags, start.config or {}, config)
     if leader := process.leader:
         commit_loop = leader.commit_loop
@@ -107,8 +108,11 @@ async def set_config(context: RequestContext, data: SettingChange) -> ConfigView
     process, path = context.process, edit.parse_key(data.key)
     if keys.needs_restart(path[0]):
         _check_on_machine(context, f"{path[0]} needs a restart, so it can be changed")
+
+    def check(config: keys.Table) -> None:
+        preflight.check_selectors(load.from_config(config, process.start.flags), process.settings)
+
     async with process.reconfiguring:
-        check = partial(load.from_config, flags=process.start.flags)
         await asyncio.to_thread(edit.change, process.home, path, data.value, check)
         return await _reload(context)
 

@@ -54,6 +54,12 @@ class WindowView(Struct):
     earmarked_for: list[str]
 
 
+class KindSelectorView(Struct):
+    kind: str
+    selector: str
+    trouble: str | None
+
+
 class QueueView(Struct):
     lanes: list[LaneView]
     """The first fifty lanes of each phase."""
@@ -62,10 +68,11 @@ class QueueView(Struct):
     file_store_size: int
     selector: str | None
     selector_trouble: str | None
+    kind_selectors: list[KindSelectorView]
 
 
 def queue_view(leader: LeaderServices) -> QueueView:
-    view = leader.commit_loop.view
+    view, policy = leader.commit_loop.view, leader.commit_loop.settings.policy
 
     def lane_view(lane: QueueHead, phase: str) -> LaneView:
         spec, head = lane.spec, lane.head
@@ -101,7 +108,8 @@ def queue_view(leader: LeaderServices) -> QueueView:
         [lane_view(lane, phase) for phase, heads in phases for lane in islice(heads, _LANES_SHOWN)],
         [window_view(worker) for worker in view.workers.values()],
         *(leader.files.used_bytes, leader.files.limit_bytes),
-        *(leader.commit_loop.settings.policy.selector, leader.selector.trouble if leader.selector else None),
+        *(policy.selector, view.selector_trouble(policy.selector) if policy.selector else None),
+        [KindSelectorView(kind, name, view.selector_trouble(name)) for kind, name in policy.kind_selectors],
     )
 
 

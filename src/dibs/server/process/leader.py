@@ -12,7 +12,6 @@ from dibs.model.errors import DibsError
 from dibs.server.api.job_tokens import JobTokenMaker
 from dibs.server.audit.retention import keep_deleting_old_events
 from dibs.server.engine.commit_loop import Commit, CommitLoop
-from dibs.server.engine.selector import Selector, check_installed
 from dibs.server.engine.worker_links import WorkerLinks, WorkerQuestions
 from dibs.server.engine.worker_listener import WorkerListener
 from dibs.server.files.result_cache import ResultCache
@@ -29,6 +28,8 @@ from dibs.server.process import housekeeping
 from dibs.server.process.bootstrap import Bootstrap
 from dibs.server.process.nats_server import NatsServer
 from dibs.server.process.state import LeaderServices, ServerProcess
+from dibs.server.selectors.plugin import check_installed
+from dibs.server.selectors.service import keep_selecting
 from dibs.server.stats.idle_reports import keep_reporting_idle_gpus
 from dibs.server.stats.recorder import UseRecorder
 from dibs.server.stats.used import UsedViews
@@ -65,8 +66,7 @@ class Leader:
         self._nats_server = nats_server
         self._cancel_first = cancel_first
         self._blobs = backend(process.home, process.settings.file_store)
-        if process.settings.policy.selector:
-            check_installed(process.settings.policy.selector)
+        check_installed(process.settings)
         self.worker_joined = asyncio.Event()
 
     @asynccontextmanager
@@ -91,7 +91,6 @@ class Leader:
             self._open_outbox_when_needed(commit_loop, stack)
             notifier = Notifier(commit_loop)
             stack.callback(notifier.close)
-            selector = Selector(commit_loop, name) if (name := process.settings.policy.selector) else None
             questions, directory = WorkerQuestions(links, commit_loop.gateway.sessions), PeerDirectory(store)
             replicator = LogReplicator(process.home, commit_loop, questions, directory)
             recorder, used_views = UseRecorder(commit_loop), UsedViews(commit_loop)
@@ -103,7 +102,7 @@ class Leader:
             peers = Peers(process.home, commit_loop, timers, stored, replicator, directory)
             stack.callback(peers.close)
             leader = LeaderServices(
-                *(commit_loop, listener, questions, replicator, stored, selector, peers, notifier),
+                *(commit_loop, listener, questions, replicator, stored, peers, notifier),
                 *(recorder, used_views, valid),
             )
             try:
@@ -173,8 +172,7 @@ class Leader:
             "reporting idle GPUs", partial(keep_reporting_idle_gpus, leader.commit_loop, leader.recorder)
         )
         keep_running("the autoscaler", partial(borrow, process, leader))
-        if leader.selector:
-            keep_running("the selector", leader.selector.run)
+        keep_running("selectors", partial(keep_selecting, leader.commit_loop, leader.questions, leader.files))
         if nats_server := self._nats_server:
             from dibs.client.http.leader_discovery import trusting
             from dibs.server.peers.inbound.listener import PeerListener

@@ -19,10 +19,7 @@ def check(home: Home, new: Settings, running: Settings | None) -> None:
         from dibs.server.process import nats_server
 
         nats_server.program()
-    if new.policy.selector and new.policy.selector != old.policy.selector:
-        from dibs.server.engine import selector
-
-        selector.check_installed(new.policy.selector)
+    check_selectors(new, running)
     if new.otlp_endpoint and not old.otlp_endpoint:
         trace_context.check_installed()
     try:
@@ -36,6 +33,14 @@ def check(home: Home, new: Settings, running: Settings | None) -> None:
             _check_file_store(home, new.file_store)
     except DibsError as error:
         raise InvalidError(error.message, error.hint) from None
+
+
+def check_selectors(new: Settings, running: Settings | None) -> None:
+    """Raises InvalidError if a selector that is not yet in use does not load. This blocks."""
+    if names := set(new.policy.selectors).difference(running.policy.selectors if running else ()):
+        from dibs.server.selectors import plugin
+
+        plugin.check_loads(new, names)
 
 
 def _check_address(new: tuple[str, int], held: tuple[str, int] | None) -> None:

@@ -15,7 +15,6 @@ from dibs.model.errors import NotAllowedError, StoreAwayError, UnreachableError
 from dibs.server.api.principal import Principal
 from dibs.server.api.token_cache import TokenCache
 from dibs.server.engine.commit_loop import CommitLoop
-from dibs.server.engine.selector import Selector
 from dibs.server.engine.worker_links import WorkerQuestions
 from dibs.server.engine.worker_listener import WorkerListener
 from dibs.server.files.store import FileStore
@@ -38,7 +37,6 @@ class LeaderServices:
     questions: WorkerQuestions
     replicator: LogReplicator
     files: FileStore
-    selector: Selector | None
     peers: Peers
     notifier: Notifier
     recorder: UseRecorder

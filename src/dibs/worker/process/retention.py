@@ -7,6 +7,7 @@ import stat
 from contextlib import suppress
 
 import dibs
+from dibs.blobs.folder import Folder
 from dibs.model.protocol.packets import Answer, Forget, ListKept, Probe, Question, ReadLog
 from dibs.model.records import AttemptKey
 from dibs.system import clock
@@ -32,12 +33,21 @@ class Retention:
         if isinstance(about, ReadLog):
             return self._read(question.id, about)
         if isinstance(about, Probe):
-            return Answer(question.id, now=clock.now(), version=dibs.__version__)
+            answer = Answer(question.id, now=clock.now(), version=dibs.__version__)
+            if about.measure:
+                await asyncio.to_thread(self._measure, answer, about.digests)
+            return answer
         if isinstance(about, ListKept):
             return await asyncio.to_thread(self._list, question.id, about.after)
         if isinstance(about, Forget):
             await asyncio.to_thread(self._forget, about)
         return Answer(question.id)
+
+    def _measure(self, answer: Answer, digests: list[str]) -> None:
+        answer.held = list(map(os.path.exists, map(Folder(self._home.cache).path, digests)))
+        with suppress(OSError):
+            answer.load = os.getloadavg()[0]
+            answer.free_disk_bytes = shutil.disk_usage(self._home.path).free
 
     def _read(self, question: int, asked: ReadLog) -> Answer:
         if asked.stream in LOG_FILES:

@@ -36,9 +36,11 @@ def check_file(home: Home, config: Table, path: str = "", only_key: str | None =
     """
     last = last_start(home)
     new = load.from_config(config, last.flags, path)
-    if only_key is not None and not keys.needs_restart(only_key):
-        return []
     running = _settings_of(home, last) if autostart.is_serving(home) else None
+    if only_key is not None and not keys.needs_restart(only_key):
+        if only_key in ("selector", "kinds"):
+            preflight.check_selectors(new, running)
+        return []
     if not (running and running.worker == new.worker):
         check_sandbox(home, new)
     preflight.check(home, new, running)
