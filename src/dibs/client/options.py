@@ -57,6 +57,7 @@ class LeaseOptions(NeedsOptions, total=False):
     wait: bool
     fill: bool
     offer: str | None
+    site: str | Iterable[str] | None
     priority: int | None
     group: str | None
     name: str | None
@@ -204,7 +205,9 @@ def _with_zone(fields: Json) -> Json:
 
 def lease(options: Mapping[str, Any]) -> Json:
     check_options(options, LeaseOptions.__annotations__)
-    return default_group() | _fields(options)
+    # A lease can have several sites, unlike the job option of that name.
+    sites = {} if options.get("site") is None else {"site": texts(options["site"])}
+    return default_group() | _fields({**options, "site": None}) | sites
 
 
 def default_group() -> Json:

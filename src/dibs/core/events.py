@@ -144,7 +144,7 @@ class EndClaims(Struct):
 
     claims: Sequence[int]
     note: str | None = None
-    """Why the claims end, if their owner did not ask for it. They then end as displaced."""
+    """Why the claims end, if their owner did not ask. Bookings are then displaced, and leases expire."""
 
 
 class SetQuota(Struct):

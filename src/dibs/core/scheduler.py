@@ -350,10 +350,12 @@ class Scheduler:
 
     def _end_claims(self, event: events.EndClaims) -> None:
         for claim in filter(None, map(self.claims.live.get, event.claims)):
-            state = ClaimState.RELEASED if claim.kind is Kind.LEASE else ClaimState.CANCELLED
+            lease = claim.kind is Kind.LEASE
+            asked = ClaimState.RELEASED if lease else ClaimState.CANCELLED
+            unasked = ClaimState.EXPIRED if lease else ClaimState.DISPLACED
             if event.note and claim.state in LIVE_CLAIM:
                 self.claims.notify_owner(claim, event.note)
-            self.claims.end(claim, ClaimState.DISPLACED if event.note else state)
+            self.claims.end(claim, unasked if event.note else asked)
 
     def _obey_cancels(self, name: str, report: Report) -> None:
         for key in report.cancelled:

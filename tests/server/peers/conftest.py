@@ -24,11 +24,21 @@ class Sites:
         with getattr(self, name).http() as http:
             return http.get("/v1/bookings").json()
 
+    def leases(self, name):
+        with getattr(self, name).http() as http:
+            return http.get("/v1/leases").json()
+
+    def take(self, name, **spec):
+        with getattr(self, name).http() as http:
+            return http.post("/v1/leases", json=spec).json()
+
     def clear(self):
         for name in "abc":
             with getattr(self, name).http() as http:
                 for booking in self.bookings(name):
                     http.post(f"/v1/bookings/{booking['id']}/cancel", json={})
+                for lease in http.get("/v1/leases").json():
+                    http.post(f"/v1/leases/{lease['id']}/release", json={})
 
 
 @pytest.fixture(scope="module")

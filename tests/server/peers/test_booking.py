@@ -222,3 +222,18 @@ def test_a_check_counts_what_others_hold_of_a_shared_quota(sites):
     booking = sites.a.json("book", "add", "--site", "c", "--for", "1h", "--at", NOON, "--asap")
     sites.c.dibs("quota", "set", "nobody", "--cpu", "none")
     assert booking["start"] == ONE
+
+
+def test_the_best_offer_of_all_the_sites_is_leased_and_a_tie_goes_to_the_first_named(sites):
+    a = sites.a
+    assert sites.take("a", site=["b", "a"])["site"] == "b"
+    # b now fits one CPU exactly, a covers two, and c would be left with an idle GPU.
+    with a.http() as http:
+        offers = http.post("/v1/sites/offers", params={"site": ["c", "a", "b"]}, json={}).json()["items"]
+    assert [one["site"] for one in offers] == ["b", "a", "c"]
+    assert sites.take("a", site=["b", "a"], cpu="1..2")["site"] == "a"
+    assert sites.take("a", site=["b", "c"], prefer=["at=c"])["site"] == "c"
+    assert sites.take("a", offer=offers[2]["id"])["worker"] == offers[2]["id"]
+    refusal = sites.take("a", site=["a", "b", "c"], cpu=2)["message"]
+    assert all(f"at {name}, nothing that large" in refusal for name in "abc")
+    assert sites.take("a", site=["a", "c"], wait=True)["state"] == "waiting"

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from dibs import DibsError
 from tests.support.live_site import kill, until
 
 pytestmark = pytest.mark.skipif(
@@ -146,3 +147,23 @@ def test_a_job_at_a_peer_continues_from_its_outputs_by_its_exit_status(sites):
     until(lambda: stopped.refresh().state == "running")
     booking.resize(until="+3s")
     assert stopped.wait(60).reason == "expired"
+
+
+def test_a_lease_at_a_peer_runs_jobs_that_share_its_workspace_and_is_released_there(sites):
+    a = sites.a
+    with a.client.lease(site=["a", "c"], gpu=1, name="sesame", label={"at": "mine"}) as lease:
+        assert (lease.info["site"], lease.info["labels"]) == ("c", {"at": "mine"})
+        (lent,) = sites.leases("c")
+        assert (lent["user"], lent["name"], lease.info["worker"]) == ("nobody", None, f"c/{lent['worker']}")
+        lease.submit('echo $CUDA_VISIBLE_DEVICES > "$DIBS_WORKSPACE/kept"', shell=True, gpu=1).wait(30)
+        job = lease.submit('cat "$DIBS_WORKSPACE/kept"; sleep 100', shell=True, require="at=c")
+        assert until(job.logs) == "0\n"
+        assert [one["id"] for one in a.json("lease", "ls", "--site", "a", "--site", "c")] == [lease.id]
+        for refused, said in (
+            (lambda: lease.exec(["true"]), "is at a peer"),
+            (lambda: lease.submit("true", tty=True), "cannot be used at another site"),
+            (lambda: lease.executor().submit(int).result(), f"cannot run in lease {lease.id}"),
+        ):
+            with pytest.raises(DibsError, match=said):
+                refused()
+    assert not sites.leases("c") and job.wait(30).reason == "expired"

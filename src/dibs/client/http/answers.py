@@ -423,6 +423,7 @@ class LeaseJson(ClaimJson):
     workspace: str | None
     reason: str | None
     stats: StatsJson | None
+    warnings: list[str]
 
 
 class SiteBookingJson(TypedDict):

@@ -1,6 +1,6 @@
 """The routes that list offers, and take, renew and release leases."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Annotated
 
 from litestar import get, post
@@ -9,50 +9,18 @@ from litestar.response import Stream
 from msgspec import json
 from msgspec.structs import replace
 
-from dibs.core.events import Renew, TakeLease
-from dibs.model import limits
-from dibs.model.errors import InvalidError, error_context
+from dibs.core.events import Renew
 from dibs.model.records import Claim
 from dibs.model.states import ClaimState, Kind
-from dibs.model.text.units import SECOND, Quantity, parse_duration
 from dibs.server.api import auth, ids, streams
-from dibs.server.audit.claims import audit_claims, end_claims
+from dibs.server.audit.claims import end_claims
 from dibs.server.claims import views
-from dibs.server.claims.schemas import LeaseSpec, LeaseView, OfferView, Renewal
-from dibs.server.jobs import validate
+from dibs.server.claims.lease_requests import parse_ttl, requested_lease
+from dibs.server.claims.schemas import LeaseSpec, LeaseView, NewLease, OfferView, Renewal
+from dibs.server.peers.outbound import leases
 from dibs.server.process.state import RequestContext
 from dibs.server.stats import views as stats_views
 from dibs.system import clock
-
-
-def _ttl_ms(ttl: Quantity) -> int:
-    with error_context("ttl"):
-        if (ttl_ms := parse_duration(ttl)) < SECOND:
-            raise InvalidError("must be at least 1s")
-    return ttl_ms
-
-
-def _requested_lease(context: RequestContext, spec: LeaseSpec) -> Claim:
-    commit_loop = context.commit_loop
-    if len(spec.label) > limits.LABELS:
-        raise InvalidError(f"more than {limits.LABELS} labels")
-    for text in (spec.name, *spec.label, *filter(None, spec.label.values())):
-        validate.check_label(text)
-    shape = validate.shape(spec, context.caller.user, commit_loop.settings)
-    return Claim(
-        id=commit_loop.store.next_id(),
-        kind=Kind.LEASE,
-        user=context.caller.user,
-        shape=replace(shape, worker=spec.offer or shape.worker),
-        state=ClaimState.WAITING,
-        created_at=commit_loop.now,
-        priority=validate.parse_priority(spec.priority),
-        name=spec.name,
-        labels=spec.label,
-        ttl_ms=_ttl_ms(spec.ttl),
-        fill=spec.fill,
-        group=spec.group,
-    )
 
 
 def _own_lease(context: RequestContext, id: str) -> Claim:
@@ -61,16 +29,9 @@ def _own_lease(context: RequestContext, id: str) -> Claim:
     return lease
 
 
-def _view(context: RequestContext, id: str) -> LeaseView:
-    return views.lease(context, ids.claim(context.commit_loop.store, id, lease=True))
-
-
-def own_offers(context: RequestContext, spec: LeaseSpec) -> list[OfferView]:
-    commit_loop = context.commit_loop
-    return [
-        views.offer(one, commit_loop.name)
-        for one in commit_loop.view.offers(_requested_lease(context, spec), clock.now())
-    ]
+def _view(context: RequestContext, id: str, warnings: Sequence[str] = ()) -> LeaseView:
+    view = views.lease(context, ids.claim(context.commit_loop.store, id, lease=True))
+    return replace(view, warnings=list(warnings))
 
 
 def own_leases(context: RequestContext, ended: bool) -> list[LeaseView]:
@@ -81,23 +42,19 @@ def own_leases(context: RequestContext, ended: bool) -> list[LeaseView]:
 @post("/offers", status_code=200)
 async def offers(context: RequestContext, data: LeaseSpec) -> list[OfferView]:
     """List the capacity that could be leased now, with the best fit first."""
-    return own_offers(context, data)
+    commit_loop = context.commit_loop
+    found = commit_loop.view.offers(requested_lease(context, data), clock.now())
+    return [views.offer(one, commit_loop.name) for one in found]
 
 
 @post("/leases")
-async def take(context: RequestContext, data: LeaseSpec) -> LeaseView:
-    """Take a lease on the best offer.
+async def take(context: RequestContext, data: NewLease) -> LeaseView:
+    """Take a lease on the best offer, of this site or among several.
 
     With `wait`, the lease may be returned in the state `waiting`. It must be renewed even in that state.
     """
-
-    def step() -> int:
-        lease = _requested_lease(context, data)
-        context.commit_loop.apply(TakeLease(lease, data.wait, context.caller.admin))
-        audit_claims(context.commit_loop, context.caller.user, "take", [lease])
-        return lease.id
-
-    return _view(context, str(await context.commit_loop.transact(step)))
+    lease_id, warnings = await leases.take(context, data)
+    return _view(context, str(lease_id), warnings)
 
 
 @get("/leases")
@@ -144,9 +101,9 @@ async def granted(context: RequestContext, id: str) -> Stream:
 @post("/leases/{id:str}/renew", status_code=200)
 async def renew(context: RequestContext, id: str, data: Renewal) -> LeaseView:
     """Renew a lease for another `ttl` from now, or for as much of that time as is available."""
-    lease, ttl_ms = _own_lease(context, id), None if data.ttl is None else _ttl_ms(data.ttl)
+    lease, ttl_ms = _own_lease(context, id), None if data.ttl is None else parse_ttl(data.ttl)
     await context.commit_loop.transact(lambda: context.commit_loop.apply(Renew(lease.id, ttl_ms)))
-    return _view(context, id)
+    return _view(context, id, await leases.await_peer(context, lease))
 
 
 @post("/leases/{id:str}/release", status_code=200)
@@ -156,7 +113,7 @@ async def release(context: RequestContext, id: str) -> LeaseView:
     await context.commit_loop.transact(
         lambda: end_claims(context.commit_loop, context.caller.user, [lease.id])
     )
-    return _view(context, id)
+    return _view(context, id, await leases.await_peer(context, lease))
 
 
 routers = [

@@ -26,6 +26,11 @@ class LeaseSpec(Needs, kw_only=True):
     label: dict[str, str] = field(default_factory=dict)
 
 
+class NewLease(LeaseSpec, kw_only=True):
+    site: Sites = field(default_factory=list)
+    """The sites whose offers are compared: peers, and this site by its own name. By default, this site."""
+
+
 class Renewal(Struct, forbid_unknown_fields=True):
     ttl: Quantity | None = None
 
@@ -43,7 +48,7 @@ class ClaimView(Struct, kw_only=True):
     id: str
     name: str | None
     user: str | None
-    """The user who holds the claim. Null for a lease at a peer."""
+    """The user who holds the claim. Null for someone else's lease at a peer."""
     site: str
     state: ClaimState
     priority: int
@@ -67,6 +72,8 @@ class LeaseView(ClaimView, kw_only=True):
     """`idle` if the lease was ended because its GPUs were idle. Its state is then `expired`."""
     stats: StatsView | None = None
     """What an open lease is using. It is given only by the route that gets one lease."""
+    warnings: list[str] = field(default_factory=list)
+    """The sites that a take has left out, or that have yet to hear of a renewal or a release."""
 
 
 class PartView(Struct):

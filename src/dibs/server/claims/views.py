@@ -49,7 +49,7 @@ def lease(context: RequestContext, claim: Claim) -> LeaseView:
     end = view.end_of(claim) if claim.state is ClaimState.ACTIVE else None
     return LeaseView(
         **_common(context, claim),
-        worker=claim.worker,
+        worker=claim.worker and display_name(claim.worker),
         labels=claim.labels,
         ttl_s=claim.ttl_ms / 1000,
         started_at=moment(claim.start or None),

@@ -58,7 +58,7 @@ async def submit(context: RequestContext, data: Calls) -> Taken:
     validated_jobs = submit_job.validated_jobs(commit_loop, context.caller, Workflow({"": spec}))
     validated, scheduling = validated_jobs[""], validated_jobs[""].scheduling
     if (claim := commit_loop.view.claims.get(scheduling.claim or 0)) and claim.site:
-        raise InvalidError(f"calls cannot run in booking {claim.id}, which is at another site")
+        raise InvalidError(f"calls cannot run in {claim.kind} {claim.id}, which is at another site")
     digests = await read_trees(commit_loop, context.leader.files, context.caller.user, [validated])
     if batch.max_workers:
         executor = f"{context.caller.user}/{batch.executor}"

@@ -1,12 +1,13 @@
 """The routes that manage peers, and that gather offers and leases from several sites."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from itertools import chain
 from typing import Annotated, Generic, Literal, TypeVar
 
 from litestar import get, post
 from litestar.params import Parameter
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from dibs.config.settings import check_name
 from dibs.model import limits
@@ -14,7 +15,7 @@ from dibs.model.access.tokens import parse_token
 from dibs.model.errors import DibsError, InvalidError, NotAllowedError
 from dibs.model.multi_site import Peer
 from dibs.model.protocol import peer_messages
-from dibs.model.resources import Needs, device_ids, parse_shape
+from dibs.model.resources import Needs, device_ids
 from dibs.model.states import ClaimState
 from dibs.model.text.timestamps import rfc3339
 from dibs.server.api import auth
@@ -24,7 +25,7 @@ from dibs.server.claims.schemas import LeaseSpec, LeaseView, OfferView
 from dibs.server.claims.views import amounts
 from dibs.server.fleet.schemas import Removal
 from dibs.server.jobs.views import moment
-from dibs.server.peers.outbound import planner
+from dibs.server.peers.outbound import leases, planner
 from dibs.server.peers.outbound.directory import Contact
 from dibs.server.process.state import RequestContext
 from dibs.system import clock
@@ -122,54 +123,12 @@ async def remove_peer(context: RequestContext, name: str, data: Removal) -> Coun
     return Count(await context.leader.peers.remove(name, data.force, context.caller.user))
 
 
-async def _gather(
-    context: RequestContext,
-    sites: list[str],
-    own: Callable[[], list[T]],
-    from_peer: Callable[[Contact], Awaitable[list[T]]],
-) -> Gathered[T]:
-    failed, peers = {}, planner.others(context, sites)
-
-    async def ask(name: str) -> list[T]:
-        try:
-            return await from_peer(context.leader.peers.named(name)) if name in peers else own()
-        except DibsError as error:
-            failed[name] = error.message
-            return []
-
-    lists = await asyncio.gather(*map(ask, dict.fromkeys(sites)))
-    return Gathered([item for items in lists for item in items], bool(failed), failed)
-
-
 @post("/sites/offers", status_code=200)
 async def gather_offers(context: RequestContext, sites: Sites, data: Needs) -> Gathered[OfferView]:
-    """List the capacity that is free now at several sites, and until when."""
-    shape, spec = (
-        parse_shape(data),
-        LeaseSpec(**{name: getattr(data, name) for name in data.__struct_fields__}),
-    )
-
-    def own() -> list[OfferView]:
-        return lease_routes.own_offers(context, spec) if context.commit_loop.view.could_hold(shape) else []
-
-    async def from_peer(contact: Contact) -> list[OfferView]:
-        site, reply = (
-            contact.connection.name,
-            await contact.connection.ask(peer_messages.ListOffers(data), peer_messages.PeerOffers),
-        )
-        return [
-            OfferView(
-                name := f"{site}/{one.worker}",
-                name,
-                amounts(one.free),
-                amounts(one.grant),
-                rfc3339(one.until),
-                site,
-            )
-            for one in reply.offers
-        ]
-
-    return await _gather(context, sites, own, from_peer)
+    """List the capacity that is free now at several sites, and until when, with the best fit first."""
+    answers = await leases.ask_for_offers(context, sites, LeaseSpec(**asdict(data)))
+    failed = {one.site: one.obstacle or "" for one in answers if one.failed}
+    return Gathered(leases.best_first(answers), bool(failed), failed)
 
 
 @get("/sites/leases")
@@ -178,14 +137,24 @@ async def gather_leases(
 ) -> Gathered[LeaseView]:
     """List the leases at several sites.
 
-    A peer shows only its active leases, without their users, names or labels.
+    Of the leases that this site does not hold, a peer shows only the active ones, without their users, names
+    or labels.
     """
+    failed, peers = {}, planner.others(context, sites)
 
-    async def from_peer(contact: Contact) -> list[LeaseView]:
-        reply = await contact.connection.ask(peer_messages.ListLeases(), peer_messages.PeerLeases)
-        return [_lease(contact.connection.name, one) for one in reply.leases]
+    async def of_others(name: str) -> list[LeaseView]:
+        connection = context.leader.peers.named(name).connection
+        try:
+            reply = await connection.ask(peer_messages.ListLeases(), peer_messages.PeerLeases)
+        except DibsError as error:
+            failed[name] = error.message
+            return []
+        return [_lease(name, one) for one in reply.leases]
 
-    return await _gather(context, sites, lambda: lease_routes.own_leases(context, ended), from_peer)
+    others = await asyncio.gather(*map(of_others, peers))
+    found = [*lease_routes.own_leases(context, ended), *chain(*others)]
+    items = [one for site in dict.fromkeys(sites) for one in found if one.site == site]
+    return Gathered(items, bool(failed), failed)
 
 
 def _lease(site: str, seen: peer_messages.SeenLease) -> LeaseView:

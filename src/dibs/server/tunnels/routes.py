@@ -62,6 +62,11 @@ def _in_lease(context: RequestContext, lease: Claim) -> Attempt | None:
     context.check_own(f"lease {lease.id}", lease.user)
     if (state := view.claims.get(lease.id, lease).state) is not ClaimState.ACTIVE:
         raise InvalidError(f"lease {lease.id} is not active: its state is {state}")
+    if lease.site:
+        raise InvalidError(
+            f"lease {lease.id} is at a peer, on {display_name(lease.worker or '')}, and cannot be entered",
+            f"run a job in it with dibs run --lease {lease.id}",
+        )
     attempts = [one for job in view.jobs_meant_for(lease.id) for one in _running(context, Target(job))]
     if not attempts and lease.user != context.caller.user:
         raise BusyError(

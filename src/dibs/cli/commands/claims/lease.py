@@ -66,9 +66,12 @@ def lease() -> None:
 
 @lease.command()
 @needs_options
+@site_option
 @click.option("--ttl", metavar="D", help="How long the lease lasts unless it is renewed.  [default: 2m]")
 @click.option(
-    "--wait", is_flag=True, help="If the capacity is not free now, wait for it in the queue among the jobs."
+    "--wait",
+    is_flag=True,
+    help="If the capacity is not free now, wait for it in this site's queue, among the jobs.",
 )
 @click.option(
     "--fill",
@@ -98,9 +101,12 @@ def lease() -> None:
 def take(as_json: bool, **flags: Any) -> None:
     """Lease the best offer, and print the lease's id.
 
+    With several --site, their offers are compared, and one of them is leased.
+
     \b
-    Example:
+    Examples:
       dibs lease take --cpu 2..8 --mem 16GiB --ttl 30m --wait
+      dibs lease take --gpu 1 --site north --site south
     """
     taken = acquire(connect(), handles.take_lease(given(flags)))
     if taken["state"] != "active":
@@ -109,10 +115,14 @@ def take(as_json: bool, **flags: Any) -> None:
         output.as_json(taken)
     else:
         output.say(taken["id"])
-    _note_if_cut(taken)
+    if flags["site"]:
+        output.note(f"note: lease {taken['id']} has {phrases.granted(taken)} on {taken['worker']}")
+    _print_notes(taken)
 
 
-def _note_if_cut(held: LeaseJson) -> None:
+def _print_notes(held: LeaseJson) -> None:
+    for warning in held.get("warnings", ()):
+        output.note(f"warning: {warning}")
     if held["expires_at"] == held["must_end_at"]:
         output.note(f"note: it must end at {phrases.local_time(held['must_end_at'])}")
 
@@ -133,7 +143,7 @@ def renew(lease_id: str, ttl: str | None, as_json: bool) -> None:
     renewed = connect().call(requests.renew_lease(lease_id, ttl))
     if as_json:
         output.as_json(renewed)
-    _note_if_cut(renewed)
+    _print_notes(renewed)
 
 
 @lease.command()
@@ -147,7 +157,7 @@ def release(lease_id: str) -> None:
     Example:
       dibs lease release 12
     """
-    connect().call(requests.release_lease(lease_id))
+    _print_notes(connect().call(requests.release_lease(lease_id)))
 
 
 @lease.command()

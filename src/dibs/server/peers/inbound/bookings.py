@@ -1,4 +1,4 @@
-"""Carries out the steps of a multi-site booking at the site that owns the capacity.
+"""Carries out the steps of a multi-site booking, or of a peer's lease, at the site that owns the capacity.
 
 The coordinator sends the steps. This module does no I/O of its own, and runs inside a step of the commit
 loop.
@@ -27,10 +27,12 @@ from dibs.model.text.units import DAY, MINUTE, SECOND
 from dibs.server.audit.claims import audit_claims
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs import validate
+from dibs.server.peers.inbound import leases
 
 log = logging.getLogger(__name__)
 
 HOLD_MS = 30 * SECOND
+"""How long a tentative claim lasts. A lease outlasts its ttl by as much, in case a renewal is late."""
 _KEPT_MS = DAY
 """A peer booking is remembered for this long after its end, which is longer than any message takes."""
 _LATE_MS = MINUTE
@@ -51,12 +53,19 @@ class Rights(Struct, frozen=True):
     def of(cls, token: Token) -> "Rights":
         return cls(token.id, token.user or "", token.priority, token.require, token.expires_at)
 
-    def shape(self, commit_loop: CommitLoop, needs: Needs) -> Shape:
+    def lendable_shape(self, commit_loop: CommitLoop, needs: Needs) -> Shape:
+        """Returns the shape that a peer's needs have here, kept to the workers that the peer may use."""
         shape = validate.shape(needs, self.user, commit_loop.settings)
+        _refuse_pools(commit_loop, shape)
         return replace(shape, require=labels.normalised((*shape.require, *self.require)))
 
     def may_use(self, worker: Worker) -> bool:
         return worker.matches(Shape((), require=self.require, user=self.user))
+
+
+def _refuse_pools(commit_loop: CommitLoop, shape: Shape) -> None:
+    for name in dict(shape.amounts).keys() & commit_loop.view.pools_free.keys():
+        raise InvalidError(f"{name} belongs to the whole site, and a booking holds capacity on one worker")
 
 
 def host_of(worker: Worker) -> PeerWorker:
@@ -65,7 +74,7 @@ def host_of(worker: Worker) -> PeerWorker:
 
 
 def recall(commit_loop: CommitLoop, token: str) -> None:
-    """Ends every booking and tentative claim that a peer's token holds here."""
+    """Ends every booking, lease and tentative claim that a peer's token holds here."""
     claims = [
         one
         for peer_booking in commit_loop.store.peers.peer_bookings(token)
@@ -107,15 +116,15 @@ class PeerBookings:
             if step.change > peer_booking.change or step.verb >= Verb.DROP:
                 self._drop(peer_booking)
             peer_booking.change, peer_booking.verb = max(step.change, peer_booking.change), step.verb
-            if step.verb is Verb.HOLD:
+            if step.verb is Verb.HOLD or (step.verb is Verb.SETTLE and step.wish and step.wish.lease):
                 self._hold(peer_booking, step.wish, like)
             elif step.verb is Verb.CONFIRM:
                 self._confirm(peer_booking)
             elif step.verb is Verb.SETTLE and peer_booking.held and peer_booking.change > 1:
                 self._settle(peer_booking)
-            elif step.verb is Verb.CANCEL and peer_booking.booking:
-                self._audit("cancel", self._live(peer_booking.booking))
-                self._commit_loop.apply(EndClaims([peer_booking.booking]))
+            elif step.verb is Verb.CANCEL and (claim := self._live(peer_booking.booking)):
+                self._audit("release" if claim.kind is Kind.LEASE else "cancel", claim)
+                self._commit_loop.apply(EndClaims([claim.id]))
             ends = (
                 claim.end
                 for claim in (self._live(peer_booking.booking), self._live(peer_booking.hold))
@@ -136,9 +145,12 @@ class PeerBookings:
         claim = self._commit_loop.view.claims.get(claim_id or 0)
         return claim if claim and claim.state in LIVE_CLAIM else None
 
-    def _place(self, claim: Claim) -> Place:
-        host = host_of(self._commit_loop.view.worker_of(claim))
-        return Place(host, claim.grant, claim.start, claim.end)
+    def _place(self, claim: Claim, refused: bool = False) -> Place:
+        """Says where and when a claim is. A lease whose renewal was `refused` ends when it expires."""
+        view, end = self._commit_loop.view, claim.end
+        if claim.kind is Kind.LEASE:
+            end = min(view.end_of(claim), claim.expires_at if refused else NEVER)
+        return Place(host_of(view.worker_of(claim)), claim.grant, claim.start, end)
 
     def _standing(self, peer_booking: PeerBooking) -> Standing:
         booking = self._live(peer_booking.booking)
@@ -149,15 +161,18 @@ class PeerBookings:
             peer_booking.ref,
             peer_booking.change,
             peer_booking.verb,
-            self._place(booking) if booking else None,
+            self._place(booking, bool(peer_booking.refusal)) if booking else None,
             peer_booking.held if peer_booking.verb <= Verb.CONFIRM and self._intact(peer_booking) else None,
             last.state if last and not booking else None,
-            peer_booking.refusal if peer_booking.verb is Verb.HOLD else last.note if last else None,
+            peer_booking.refusal or (last.note if last and peer_booking.verb is not Verb.HOLD else None),
         )
 
     def _hold(self, peer_booking: PeerBooking, wanted: BookingRequest | None, like: Claim | None) -> None:
         try:
-            self._reserve(peer_booking, self._validated_claim(wanted, like))
+            if wanted and wanted.lease:
+                self._lease(peer_booking, wanted)
+            else:
+                self._reserve(peer_booking, self._validated_claim(wanted, like))
         except StoreError:
             raise
         except DibsError as refusal:
@@ -169,6 +184,18 @@ class PeerBookings:
                     printable(peer_booking.refusal),
                 )
 
+    def _lease(self, peer_booking: PeerBooking, wanted: BookingRequest) -> None:
+        """Grants a lease as the first change, and renews it as each later one."""
+        commit_loop, ttl_ms = self._commit_loop, max(0, wanted.end - wanted.start) + HOLD_MS
+        if (peer_booking.change, peer_booking.verb) == (1, Verb.HOLD):
+            lease = leases.wanted_lease(commit_loop, self._rights, written(wanted.shape), HOLD_MS)
+            lease.fill = wanted.fill
+            leases.take(commit_loop, lease)
+            peer_booking.booking, peer_booking.held = lease.id, self._place(lease)
+            self._audit("take", lease)
+        elif (held := self._live(peer_booking.booking)) and held.kind is Kind.LEASE:
+            leases.renew(commit_loop, held, ttl_ms)
+
     def _validated_claim(self, wanted: BookingRequest | None, like: Claim | None) -> Claim:
         commit_loop, rights = self._commit_loop, self._rights
         if wanted is None or not wanted.start < wanted.end <= commit_loop.now + limits.DURATION_MS:
@@ -177,11 +204,8 @@ class PeerBookings:
             raise InvalidError("its time has passed here")
         if rights.expires_at and wanted.end > rights.expires_at:
             raise InvalidError("it would outlast the token of this peer")
-        shape = rights.shape(commit_loop, written(wanted.shape)) if rights.token else wanted.shape
-        for name in dict(shape.amounts).keys() & commit_loop.view.pools_free.keys():
-            raise InvalidError(
-                f"{name} belongs to the whole site, and a booking holds capacity on one worker"
-            )
+        shape = rights.lendable_shape(commit_loop, written(wanted.shape)) if rights.token else wanted.shape
+        _refuse_pools(commit_loop, shape)
         return replace(
             like or Claim(0, Kind.BOOKING, rights.user, shape, ClaimState.TENTATIVE, commit_loop.now),
             id=commit_loop.store.next_id(),
@@ -197,6 +221,8 @@ class PeerBookings:
         booking = self._live(peer_booking.booking)
         if peer_booking.change > 1 and not booking:
             raise BusyError("the booking has ended")
+        if booking and booking.kind is Kind.LEASE:
+            raise InvalidError("a lease can be renewed, but not moved")
         if booking and self._reserve_in_place(peer_booking, booking, wanted):
             return
         found = self._find(wanted)
@@ -264,9 +290,9 @@ class PeerBookings:
         peer_booking.booking, peer_booking.hold = hold.id, None
         self._audit("move" if old else "add", hold)
 
-    def _audit(self, verb: str, claim: Claim | None) -> None:
+    def _audit(self, verb: str, claim: Claim) -> None:
         """Records a peer's change. The coordinator records the changes that this site's own users make."""
-        if claim and self._rights.token:
+        if self._rights.token:
             more = f"for the peer with the token {self._rights.token}"
             audit_claims(self._commit_loop, claim.user, verb, [claim], more)
 

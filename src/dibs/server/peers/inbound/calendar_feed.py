@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dibs.core.view import (
     Worker,
 )
+from dibs.model.errors import BusyError
 from dibs.model.protocol.peer_messages import (
     Busy,
     Page,
@@ -21,6 +22,7 @@ from dibs.model.states import ClaimState, Kind
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import MINUTE
 from dibs.server.engine.commit_loop import CommitLoop
+from dibs.server.peers.inbound import leases
 from dibs.server.peers.inbound.bookings import Rights, host_of
 
 
@@ -86,34 +88,33 @@ class Publisher:
                 self._pages[name], self._count = (count, page), count
 
     def offers(self, needs: Needs, now: int) -> PeerOffers:
-        commit_loop, rights = self._commit_loop, self._rights
-        shape = rights.shape(commit_loop, needs)
-        if not commit_loop.view.could_hold(
-            shape
-        ):  # The usual error would describe workers that the peer may not use.
-            return PeerOffers([])
-        wanted = Claim(0, Kind.LEASE, rights.user, shape, ClaimState.WAITING, now, ttl_ms=2 * MINUTE)
-        wanted.priority = rights.priority
-        return PeerOffers(
-            [
-                SeenOffer(
-                    one.worker.name,
-                    tuple((name, max(0, one.capacity.get(name, 0))) for name, _ in one.worker.whole),
-                    one.grant,
-                    one.until,
-                )
-                for one in commit_loop.view.offers(wanted, now)
-            ]
-        )
+        wanted = leases.wanted_lease(self._commit_loop, self._rights, needs, 2 * MINUTE)
+        try:
+            found = leases.offers(self._commit_loop, wanted, now)
+        except BusyError as busy:
+            return PeerOffers([], can_lease=True, cause=busy.message)
+        seen = [
+            SeenOffer(
+                one.worker.name,
+                tuple((name, max(0, one.capacity.get(name, 0))) for name, _ in one.worker.whole),
+                one.grant,
+                min(one.until, self._rights.expires_at or NEVER),
+                one.rank,
+            )
+            for one in found
+        ]
+        return PeerOffers(seen, can_lease=True)
 
     def leases(self) -> PeerLeases:
-        view = self._commit_loop.view
+        """Lists the leases on the workers that the peer may use, but for its own, which it knows better."""
+        view, own = self._commit_loop.view, self._refs()
         return PeerLeases(
             [
                 SeenLease(one.id, one.worker or "", one.grant, one.start, one.expires_at, view.end_of(one))
                 for one in view.claims.values()
                 if one.kind is Kind.LEASE
                 and one.state is ClaimState.ACTIVE
+                and not (one.site or one.id in own)
                 and self._rights.may_use(view.worker_of(one))
             ]
         )

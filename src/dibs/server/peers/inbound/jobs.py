@@ -1,4 +1,4 @@
-"""Runs a peer's attempts here, each as an ordinary job inside the booking that the peer has."""
+"""Runs a peer's attempts here, each as an ordinary job inside the peer's booking or lease."""
 
 from typing import Any
 
@@ -19,8 +19,8 @@ from dibs.model.protocol.peer_messages import (
     RemoteOutcome,
     RunAttempt,
 )
-from dibs.model.records import Outcome
-from dibs.model.states import ENDED, LIVE_CLAIM, Reason, encode_reason
+from dibs.model.records import Claim, Outcome
+from dibs.model.states import ENDED, LIVE_CLAIM, Kind, Reason, encode_reason
 from dibs.model.text.escaping import check_packed
 from dibs.server.api.principal import Principal
 from dibs.server.engine.commit_loop import CommitLoop
@@ -70,10 +70,10 @@ class PeerJobs:
             await commit_loop.transact(lambda: self._apply_change(asked))
         return self._progress(asked)
 
-    def _booking(self, asked: RunAttempt) -> int | None:
+    def _booking(self, asked: RunAttempt) -> Claim | None:
         lent = self._peer_table.peer_booking(self._token, asked.ref)
         claim = self._commit_loop.view.claims.get((lent and lent.booking) or 0)
-        return claim.id if claim and claim.state in LIVE_CLAIM else None
+        return claim if claim and claim.state in LIVE_CLAIM else None
 
     def _begin(self, asked: RunAttempt, validated: ValidatedJob) -> None:
         if not self._recorded_job(asked):
@@ -163,7 +163,7 @@ def _process_options(remote_attempt: RemoteAttempt) -> dict[str, Any]:
     }
 
 
-def job_spec(remote_attempt: RemoteAttempt, booking: int, limit_ms: int | None) -> JobSpec:
+def job_spec(remote_attempt: RemoteAttempt, claim: Claim, limit_ms: int | None) -> JobSpec:
     """Builds the spec of the job that runs a peer's attempt here."""
     files = remote_attempt.files
     if files.snapshot is None:
@@ -175,7 +175,8 @@ def job_spec(remote_attempt: RemoteAttempt, booking: int, limit_ms: int | None) 
         env=remote_attempt.env,
         clean_env=True,
         stdin=remote_attempt.stdin,
-        booking=str(booking),
+        booking=None if claim.kind is Kind.LEASE else str(claim.id),
+        lease=str(claim.id) if claim.kind is Kind.LEASE else None,
         time=limit_ms and f"{limit_ms}ms",
         grace=f"{remote_attempt.grace_ms}ms",
         signal=remote_attempt.warning and f"{remote_attempt.warning[0]}@{remote_attempt.warning[1]}ms",

@@ -23,7 +23,7 @@ from dibs.server.peers.outbound import planner, remote_jobs
 from dibs.server.peers.outbound.planner import MultiSitePlan
 from dibs.server.process.state import RequestContext
 
-_CONFIRM_S, _SETTLE_S = 5.0, 2.0
+_CONFIRM_S, SETTLE_S = 5.0, 2.0
 _TRIES = 5
 """The number of times to search for the earliest slot, if others keep taking it first."""
 
@@ -127,7 +127,7 @@ async def cancel(context: RequestContext, booking: Claim) -> None:
     if multi_site := commit_loop.store.peers.multi_site_booking(booking.joint or ""):
         claims = [part.claim for part in multi_site.parts if part.claim]
         await commit_loop.transact(lambda: end_claims(commit_loop, context.caller.user, claims))
-        await _wait_until(context, multi_site.id, lambda multi_site: multi_site.closed, _SETTLE_S)
+        await wait_until(context, multi_site.id, lambda multi_site: multi_site.closed, SETTLE_S)
 
 
 def _audit(context: RequestContext, verb: str, multi_site: MultiSiteBooking) -> None:
@@ -167,22 +167,22 @@ async def _book_with_retries(
     for _ in range(_TRIES if retry else 1):
         await context.leader.peers.refresh(sites)
         multi_site_id, warnings = await context.commit_loop.transact(begin)
-        await _wait_until(context, multi_site_id, lambda multi_site: multi_site.verb is not Verb.HOLD, None)
-        multi_site = await _wait_until(
+        await wait_until(context, multi_site_id, lambda multi_site: multi_site.verb is not Verb.HOLD, None)
+        multi_site = await wait_until(
             context, multi_site_id, lambda multi_site: multi_site.decided, _CONFIRM_S
         )
         if multi_site.silence:
             raise BusyError(f"unknown: {multi_site.failure}, so nothing was changed", "see dibs peer ls")
         if multi_site.decided:
-            multi_site = await _wait_until(
-                context, multi_site_id, lambda multi_site: multi_site.at_rest, _SETTLE_S
+            multi_site = await wait_until(
+                context, multi_site_id, lambda multi_site: multi_site.at_rest, SETTLE_S
             )
         if not multi_site.failure:
             return multi_site, warnings
     raise BusyError(f"unavailable: {multi_site.failure}")
 
 
-async def _wait_until(
+async def wait_until(
     context: RequestContext,
     multi_site_id: str,
     done: Callable[[MultiSiteBooking], bool],
@@ -196,5 +196,5 @@ async def _wait_until(
             ):
                 await watch.changes()
     if multi_site is None or commit_loop.watchers.closing:
-        raise UnreachableError("the server is stopping", "dibs book ls shows the state of the booking")
+        raise UnreachableError("the server is stopping", "dibs book ls and dibs lease ls show what you hold")
     return multi_site

@@ -3,6 +3,9 @@
 Like the commit loop, the coordinator does no I/O, so a simulation can drive it. Its lasting state is all in
 the database. Each check of a booking works out from scratch which step every site should have taken, and
 sends that step to the sites that have not. So a crash or a lost message needs no special handling.
+
+A lease at a peer is a multi-site booking with one part. Whenever the lease's expiry has changed here, the
+coordinator passes that on as a new change.
 """
 
 from collections.abc import Callable, Iterable
@@ -10,7 +13,7 @@ from copy import deepcopy
 
 from msgspec.structs import replace
 
-from dibs.core.events import Book, EndClaims
+from dibs.core.events import Book, EndClaims, TakeLease
 from dibs.model import limits
 from dibs.model.errors import DibsError, StoreError
 from dibs.model.multi_site import MultiSiteBooking, SiteBooking
@@ -69,6 +72,22 @@ class Coordinator:
         self._enter(booking, Verb.HOLD)
         self._peer_table.put_multi_site_booking(booking, self._commit_loop.now)
         self._schedule_check(0)
+
+    def begin_lease(
+        self, booking: MultiSiteBooking, lease: Claim, on_granted: Callable[[MultiSiteBooking], None]
+    ) -> None:
+        """Asks a peer for a lease, and opens `lease` here if the peer grants it. Call it inside a step."""
+
+        def open_lease(booking: MultiSiteBooking) -> None:
+            (part,) = booking.parts
+            assert part.held
+            part.claim, start = self._commit_loop.store.next_id(), part.wish.start
+            granted = replace(lease, id=part.claim, joint=booking.id, site=part.site)
+            granted.start, granted.end = start, start + _length_ms(part.held)
+            self._commit_loop.apply(TakeLease(_placed(granted, part, part.held)))
+            on_granted(booking)
+
+        self.begin(booking, open_lease)
 
     def change(
         self,
@@ -153,6 +172,8 @@ class Coordinator:
             self._hold(booking)
         if booking.verb is Verb.CONFIRM:
             self._confirm(booking)
+        if booking.is_lease:
+            self._pass_on_renewal(booking)
         for part in booking.parts:
             if not part.answered and (part.over or booking.decided) and part.site is None:
                 self._take_local_step(booking, part)
@@ -172,6 +193,13 @@ class Coordinator:
         self._queue_steps(booking, outbox, waiting)
         if not booking.closed:
             self._schedule_check(_RESEND_MS if waiting and now < booking.since + MINUTE else _POLL_MS)
+
+    def _pass_on_renewal(self, booking: MultiSiteBooking) -> None:
+        for part in booking.live:
+            if (lease := self._claim(part)) and lease.expires_at != part.wish.end:
+                part.wish = replace(part.wish, start=self._commit_loop.now, end=lease.expires_at)
+                booking.change += 1
+                self._enter(booking, Verb.SETTLE)
 
     def _queue_steps(self, booking: MultiSiteBooking, outbox: Outbox, parts: Iterable[SiteBooking]) -> None:
         for part in parts:
@@ -258,8 +286,15 @@ class Coordinator:
         if claim is None or claim.state not in LIVE_CLAIM or standing.fate is ClaimState.ENDED:
             return
         peer_note = note and f"at {part.site}, {note}"
+        if place and booking.is_lease:  # Only a lease's length counts, so the sites' clocks may differ.
+            place = replace(place, start=claim.start, end=claim.start + _length_ms(place))
         if place is None or place.end <= claim.start or not _is_valid(place):
-            self._withdraw(booking, [part], peer_note or f"{part.site} has withdrawn it")
+            lapsed = booking.is_lease and standing.fate is ClaimState.EXPIRED
+            fate = f"it has expired at {part.site}" if lapsed else f"{part.site} has withdrawn it"
+            self._withdraw(booking, [part], peer_note or fate)
+        elif booking.is_lease and place.end > claim.end:
+            longer = replace(claim, end=place.end)
+            self._commit_loop.apply(Book([longer], note=peer_note or f"{part.site} has given it more time"))
         elif place.end < claim.end or (peer_note and peer_note != claim.note):
             end = min(place.end, claim.end)
             moved = claim if claim.holds_capacity else _placed(claim, part, place)
@@ -268,7 +303,7 @@ class Coordinator:
             )
 
     def _decide(self, booking: MultiSiteBooking) -> None:
-        if booking.change == 1:
+        if booking.change == 1 and not booking.is_lease:
             self._add_claims(booking)
         try:
             self._on_held[booking.id](booking)
@@ -277,7 +312,7 @@ class Coordinator:
         except DibsError as refusal:
             self._give_up(booking, refusal.message)
         else:
-            self._enter(booking, Verb.CONFIRM)
+            self._enter(booking, Verb.SETTLE if booking.is_lease else Verb.CONFIRM)
 
     def _add_claims(self, booking: MultiSiteBooking) -> None:
         commit_loop, claims = self._commit_loop, list[Claim]()
@@ -371,11 +406,16 @@ class Coordinator:
 def _step(booking: MultiSiteBooking, part: SiteBooking) -> Step:
     if part.over:
         return Step(part.ref, booking.change, Verb.CANCEL)
-    return Step(part.ref, booking.change, booking.verb, part.wish if booking.verb is Verb.HOLD else None)
+    wish = part.wish if booking.verb is Verb.HOLD or booking.is_lease else None
+    return Step(part.ref, booking.change, booking.verb, wish)
 
 
 def _fits(place: Place | None, wanted: BookingRequest) -> bool:
-    return place is not None and place.end == wanted.end and _is_valid(place)
+    return place is not None and (wanted.lease or place.end == wanted.end) and _is_valid(place)
+
+
+def _length_ms(place: Place) -> int:
+    return min(place.end - place.start, limits.DURATION_MS)
 
 
 def _is_valid(place: Place) -> bool:
@@ -390,6 +430,6 @@ def _placed(claim: Claim, part: SiteBooking, place: Place) -> Claim:
         claim,
         worker=proxy_name(part.site or "", place.host.name, claim.id),
         grant=place.grant,
-        labels=place.host.labels,
+        worker_labels=place.host.labels,
         devices=tuple(device for device in devices if device.resource in granted),
     )

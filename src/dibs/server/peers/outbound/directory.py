@@ -43,7 +43,7 @@ class PeerDirectory:
         for part in multi_site.parts if multi_site else ():
             if part.claim == claim_id and (contact := self.contacts.get(part.site or "")):
                 return contact.connection, part.ref
-        raise NotFoundError("the site of this booking has been removed as a peer")
+        raise NotFoundError("the site of this booking or lease has been removed as a peer")
 
     async def read_log(self, asked: ReadLog) -> Answer | None:
         """Reads the output of an attempt that ran at a peer. Returns None if the peer does not answer."""

@@ -22,8 +22,8 @@ def part_at(commit_loop: CommitLoop, claim_id: int | None, name: str) -> int:
     claim = commit_loop.store.queries.claim(claim_id or 0)
     if claim is None:
         raise InvalidError(
-            f"--site needs a booking at {quote_short(name)}",
-            "give --booking, or use dibs book add --workflow",
+            f"--site needs a booking or lease at {quote_short(name)}",
+            "give --booking or --lease, or use dibs book add --workflow",
         )
     multi_site = (
         commit_loop.store.peers.multi_site_booking(claim.joint) if claim.joint and not claim.step else None

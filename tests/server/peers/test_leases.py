@@ -1,0 +1,94 @@
+import asyncio
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import dibs
+from tests.support.live_site import kill, until
+
+pytestmark = pytest.mark.soak
+
+
+def test_requests_that_race_for_one_offer_fall_to_the_others(sites):
+    with ThreadPoolExecutor(4) as pool:
+        taken = list(pool.map(lambda _: sites.take("a", site=["b", "c", "a"], cpu=2), range(4)))
+    assert sorted(one.get("site", "none") for one in taken) == ["a", "b", "c", "none"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "said"),
+    [
+        ({"site": ["b"], "wait": True}, "queues only at this site"),
+        ({"site": ["d"]}, "there is no site"),
+        ({"site": ["b"], "offer": "c/w"}, "which --site does not name"),
+        ({"offer": "c/"}, "names no worker"),
+        ({"site": ["b"], "cpu": 99}, "at b, no worker that is lent to this site could hold it"),
+        ({"site": ["b"], "ttl": "0s"}, "at least 1s"),
+    ],
+)
+def test_a_lease_that_cannot_be_had_is_refused_with_the_cause(sites, spec, said):
+    assert said in sites.take("a", **spec)["message"]
+
+
+def test_the_owners_quota_binds_a_lease_and_its_renewals(sites):
+    a, b = sites.a, sites.b
+    lease = a.json("lease", "take", "--site", "b", "--cpu", "2")
+    b.dibs("quota", "set", "nobody", "--cpu", "1", "--max-booking-length", "1h")
+    try:
+        cut = a.json("lease", "renew", lease["id"], "--ttl", "5h")
+        assert "quota is now 1 CPU" in cut["note"] or "is now 1h" in cut["note"]
+        assert cut["must_end_at"] == cut["expires_at"] < lease["must_end_at"]
+        assert "when b takes it back" in a.dibs("lease", "renew", lease["id"], status=1).stderr
+        assert "exceed this site's quota of 1 CPU" in sites.take("a", site=["b"])["message"]
+    finally:
+        b.dibs("quota", "set", "nobody", "--cpu", "none", "--max-booking-length", "none")
+
+
+def test_a_lease_ends_at_the_peer_when_its_holder_is_silent_and_not_while_it_renews(sites):
+    async def hold():
+        async with dibs.AsyncClient(home=sites.a.home) as client, client.lease(site="b", ttl="3s") as lease:
+            first = sites.leases("b")[0]["expires_at"]
+            silent = sites.take("a", site=["c"], ttl="4s")
+            await asyncio.to_thread(until, lambda: not sites.leases("c"))
+            assert sites.leases("b")[0]["expires_at"] > first
+            assert [one["id"] for one in sites.leases("a")] == [lease.id]
+            assert sites.a.json("lease", "show", silent["id"])["state"] == "expired"
+
+    asyncio.run(hold())
+
+
+def test_a_frozen_peer_is_left_out_with_a_warning_and_hears_of_a_release_later(sites):
+    a, b = sites.a, sites.b
+    earlier, pid = sites.take("a", site=["b"])["id"], b.server_pid
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        said = a.dibs("lease", "take", "--site", "b", "--site", "c").stderr
+        assert "b does not answer within 2 s, so it was left out" in said and "on c/" in said
+        assert "b has not answered yet" in a.dibs("lease", "release", earlier).stderr
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    until(lambda: not sites.leases("b"))
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="a peer's jobs run as nobody, which takes a root worker")
+def test_a_lease_outlives_a_crash_of_either_server_but_not_the_death_of_its_site(sites):
+    a, b = sites.a, sites.b
+    with a.client.lease(site="b", ttl="20s") as lease:
+        job = lease.submit("echo begun; sleep 1000", shell=True)
+        until(job.logs)
+        for site in (a, b):
+            kill(site.server_pid)
+            site.dibs("server", "start")
+        until(lambda: not a.json("lease", "renew", lease.id)["warnings"])
+        assert job.refresh().state == "running" and len(sites.leases("b")) == 1
+    job.wait(30)
+    job = a.sh("echo begun; sleep 1000", lease=(orphan := sites.take("a", site=["b"], ttl="1m")["id"]))
+    until(job.logs)
+    a.dibs("lease", "renew", orphan, "--ttl", "5s")
+    kill(a.server_pid)
+    until(lambda: not sites.leases("b") and not b.client.jobs(), 60)
+    a.dibs("server", "start")
+    assert job.wait(30).reason == "expired"
+    assert until(lambda: a.json("lease", "show", orphan))["state"] == "expired"
