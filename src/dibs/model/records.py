@@ -11,6 +11,7 @@ from msgspec import Struct, field
 
 from dibs.model.access.audit import AuditEntry
 from dibs.model.jobs.marks import attributed
+from dibs.model.jobs.pauses import PauseHistory
 from dibs.model.providers import Allocation
 from dibs.model.resources import Amounts, Device, Shape
 from dibs.model.states import After, ClaimState, Kind, Reason, State
@@ -86,6 +87,8 @@ class SchedulingSpec(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     notify: tuple[str, ...] = ()
     """The events of `--notify`. The server acts on this and on `notify_email`, and the scheduler does not."""
     notify_email: str | None = None
+    pausable: bool = False
+    """Whether the task makes way by being paused. Such a task is `preemptible` too."""
 
     @property
     def last_start(self) -> int:
@@ -244,10 +247,19 @@ class Attempt(Struct, eq=False, gc=False):
     """The time from `stop_at` until the attempt is killed, if that is less than its job's grace period."""
     group: str | None = None
     """The group whose quota and share the attempt counts against."""
+    pauses: PauseHistory | None = None
 
     @property
     def key(self) -> AttemptKey:
         return (self.job, self.position, self.number)
+
+    def charged_until(self, now: int) -> int:
+        """Returns the time from which the attempt has held its grant without paying. A pause pays up."""
+        if self.pauses:
+            for pause in filter(None, (self.pauses.current, *self.pauses.past[-1:])):
+                if pause.freed_at is not None:
+                    return min(now, pause.retaken_at or now)
+        return now if self.started_at is None else self.started_at
 
 
 class Claim(Struct, eq=False, omit_defaults=True):
@@ -294,6 +306,8 @@ class Claim(Struct, eq=False, omit_defaults=True):
     """The group whose quota and share the claim counts against."""
     reason: Reason | None = None
     """`idle` for a lease that was ended because its GPUs were idle."""
+    limit_ms: int | None = None
+    """The time limit of the shell that a lease is for. The lease lasts only a little longer."""
 
     @property
     def counts(self) -> bool:
@@ -351,6 +365,10 @@ class WorkerInfo(Struct, frozen=True):
     """By GPU, the fault that the audit log has last recorded. The server sets this."""
     own_accounts: tuple[str, ...] | None = ()
     """The users whose jobs no other user's job can act as, or None for all. A worker of 0.1.0 names none."""
+    pauses: bool = False
+    """Whether the worker can pause attempts that have no GPUs. A worker of 0.1.0 cannot."""
+    pauses_gpus: bool = False
+    """Whether it can also move the memory of an attempt's GPUs to RAM and back."""
 
     @property
     def drain_note(self) -> str:
