@@ -264,3 +264,12 @@ def test_pending_changes_are_taken_oldest_first(connect):
         assert pending.take() == b"1"
         pending.add([b"3"])
         assert [pending.count(), pending.take(), pending.take(), pending.take()] == [2, b"2", b"3", None]
+
+
+def test_many_rows_that_are_partly_alike_are_inserted_and_replaced_whole(connect):
+    db = connect()
+    db.execute("CREATE TABLE things (id INTEGER PRIMARY KEY, same TEXT, rare INTEGER, own TEXT, none TEXT)")
+    for same in ("old", "new"):
+        rows = [(n, same, 7 if n == 150 else None, f"{same} {n}", None) for n in range(250)]
+        db.insert_many(database.upsert("things", "id, same, rare, own, none", 1), rows)
+        assert db.execute("SELECT * FROM things ORDER BY id").fetchall() == rows

@@ -15,24 +15,25 @@ from tests.support.fake_site import START, spec
 GRANT = (("cpu", 1500), ("gpu", 250))
 
 
-def test_any_period_has_the_overlap_of_each_run(connect):  # noqa: F811
+@pytest.mark.parametrize("days", [5, 70])
+def test_any_period_has_the_overlap_of_each_run(connect, days):  # noqa: F811
     store, rng, charges = Store(connect()), random.Random(1), []
     for _ in range(200):
-        start = START + rng.randrange(5 * DAY)
-        end = start + rng.randrange(rng.choice((SECOND, HOUR, 3 * DAY)))
+        start = START + rng.randrange(days * DAY)
+        end = start + rng.randrange(rng.choice((SECOND, HOUR, days * DAY * 3 // 5)))
         charges.append(("ada", rng.choice((None, "vision")), GRANT, start, end))
     with store.transaction():
         store.write(Changes(charges=charges[:100]))
         store.write(Changes(charges=charges[100:]))
     for step_ms in (SECOND, 15 * MINUTE):
         for _ in range(20):
-            since, until = sorted(rng.sample(range(START - DAY, START + 9 * DAY, step_ms), 2))
+            since, until = sorted(rng.sample(range(START - DAY, START + (days + 4) * DAY, step_ms), 2))
             held_ms = sum(max(0, min(c[4], until) - max(c[3], since)) for c in charges if c[1])
             used = store.usage.used(since, until)["ada", "vision"]
             assert used == pytest.approx([1500 * held_ms, 250 * held_ms], abs=1)
         with store.transaction():
-            store.usage.drop_old_seconds(START + 100 * DAY)
-        assert not store.usage.has_old_seconds(START + 100 * DAY)
+            store.usage.drop_old_seconds(START + 200 * DAY)
+        assert not store.usage.has_old_seconds(START + 200 * DAY)
 
 
 def test_the_runs_of_a_release_without_a_ledger_are_entered_once(connect):  # noqa: F811

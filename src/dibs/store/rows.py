@@ -32,6 +32,8 @@ NOT_PRUNED = "job NOT IN (SELECT job FROM pruned_jobs)"
 """The condition for a query that reads the tasks of any job. See `Pruning.sweep`."""
 _NO_TASK = (None, None)
 _STATES = {state.value: state for state in State}
+_NAMES: dict[str, str] = {one: one.value for one in (*State, *Reason)}
+"""The plain text of each state and reason. This is quicker than `value`."""
 
 
 class SpecTable:
@@ -77,25 +79,23 @@ def to_job(row: Row) -> JobRecord:
 
 def from_task_range(task_range: TaskRange, specs: SpecTable) -> Row:
     outcome = task_range.outcome
-    return (
-        *(
-            task_range.job,
-            task_range.end,
-            task_range.first,
-            specs.id(task_range.spec),
-            str(task_range.state),
-            task_range.queued_at,
-        ),
-        *(task_range.wake_at, int(task_range.held), f"{task_range.unmet:x}" if task_range.unmet else None),
-        *(
-            task_range.attempts,
-            task_range.failures,
-            task_range.losses,
-            task_range.verdict and json.encode(task_range.verdict),
-        ),
-        *(task_range.identity, *(task_range.source or _NO_TASK)),
-        *(_from_outcome(outcome)[:5] if outcome else (None,) * 5),
+    row = (
+        task_range.job,
+        task_range.end,
+        task_range.first,
+        specs.id(task_range.spec),
+        _NAMES[task_range.state],
+        task_range.queued_at,
+        task_range.wake_at,
+        1 if task_range.held else 0,
+        f"{task_range.unmet:x}" if task_range.unmet else None,
+        task_range.attempts,
+        task_range.failures,
+        task_range.losses,
+        task_range.verdict and json.encode(task_range.verdict),
+        task_range.identity,
     )
+    return row + (task_range.source or _NO_TASK) + (_ending(outcome) if outcome else (None,) * 5)
 
 
 def to_task_range(row: Row, specs: SpecTable) -> TaskRange:
@@ -142,12 +142,15 @@ def to_attempt(row: Row) -> Attempt:
     )
 
 
+def _ending(outcome: Outcome) -> Row:
+    """Returns the columns of an outcome that a task shares with an attempt."""
+    reason = outcome.reason and _NAMES[outcome.reason]
+    return outcome.ended_at, reason, outcome.exit_code, outcome.detail, outcome.outputs
+
+
 def _from_outcome(outcome: Outcome) -> Row:
-    reason = outcome.reason and outcome.reason.value
-    return (
-        *(outcome.ended_at, reason, outcome.exit_code, outcome.detail, outcome.outputs, outcome.folder),
-        *(outcome.peak_mem_bytes, outcome.cpu_ms, outcome.stdout_bytes, outcome.stderr_bytes),
-    )
+    used = outcome.peak_mem_bytes, outcome.cpu_ms, outcome.stdout_bytes, outcome.stderr_bytes
+    return (*_ending(outcome), outcome.folder, *used)
 
 
 def _to_outcome(row: Row) -> Outcome | None:

@@ -34,6 +34,9 @@ class Database(Protocol):
     def executemany(self, sql: str, rows: Iterable[Sequence[object]], /) -> object: ...
     def close(self) -> None: ...
 
+    def insert_many(self, sql: str, rows: Sequence[Row]) -> None:
+        """Runs an `INSERT ... VALUES (?, ?, ...)` for each row. It may be quicker than `executemany`."""
+
     def stream(self, sql: str) -> Iterator[Row]:
         """Yields rows without holding them all in memory. No other query may run until all are read."""
 

@@ -106,6 +106,8 @@ class Postgres:
         elif rows:
             self._connection.cursor().executemany(_translated(sql), rows)
 
+    insert_many = executemany
+
     def stream(self, sql: str) -> Iterator[Row]:
         return self._connection.cursor().stream(_translated(sql))
 

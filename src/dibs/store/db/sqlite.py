@@ -2,14 +2,14 @@
 
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from urllib.parse import quote
 
 import psutil
 
 from dibs.model.errors import DiskFullError, StoreError
-from dibs.store.db import database
+from dibs.store.db import bulk_insert, database
 from dibs.store.db.database import Row
 from dibs.system.home import open_private
 
@@ -30,6 +30,9 @@ class Sqlite:
         self.name = path
         self._connection = connection = _connect(path)
         self.execute, self.executemany = connection.execute, connection.executemany
+
+    def insert_many(self, sql: str, rows: Sequence[Row]) -> None:
+        bulk_insert.insert(self._connection, sql, rows)
 
     def stream(self, sql: str) -> Iterator[Row]:
         return self.execute(sql)

@@ -1,13 +1,14 @@
 """The audit log's table."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from msgspec.structs import astuple
 
 from dibs.model.access.audit import AuditEntry, AuditFilter
 from dibs.store.db.database import Database, next_id_sql
 
-_ADD = f"INSERT INTO events VALUES ({next_id_sql('events')}, ?, ?, ?, ?, ?, ?, ?)"
+_ADD = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+_ADD_NEXT = f"INSERT INTO events VALUES ({next_id_sql('events')}, ?, ?, ?, ?, ?, ?, ?)"
 _EXPIRED_AT_A_TIME = 10_000
 
 
@@ -19,10 +20,13 @@ class AuditTable:
     """
 
     def __init__(self, database: Database) -> None:
-        self._execute, self._many = database.execute, database.executemany
+        self._execute, self._many = database.execute, database.insert_many
 
-    def add(self, entries: Iterable[AuditEntry]) -> None:
-        self._many(_ADD, map(astuple, entries))
+    def add(self, entries: Sequence[AuditEntry]) -> None:
+        if len(entries) == 1:  # Most commits have one entry, which needs no query for its id.
+            self._execute(_ADD_NEXT, astuple(entries[0]))
+        else:
+            self._many(_ADD, [(id, *astuple(one)) for id, one in enumerate(entries, self.ids().stop)])
 
     def ids(self) -> range:
         """Returns the ids of the entries that are kept."""

@@ -39,7 +39,7 @@ class Programs:
     def add(self, jobs: Sequence[tuple[int, Program, bytes]]) -> None:
         """Stores the program and the environment of each job."""
         environment_id = cache(self._environment_id)
-        self._database.executemany(
+        self._database.insert_many(
             "INSERT INTO programs VALUES (?, ?, ?)",
             [
                 (job, environment_id(environment), json.encode(self._with_serials(job, program)))

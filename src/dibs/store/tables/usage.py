@@ -5,8 +5,9 @@ changes of one user and group in one interval. It holds their net amount, and th
 the end of the interval. The use up to a moment is then a sum over the earlier rows, and the use from a moment
 on is the same sum over the later rows. A run of a month costs no more rows than a run of a minute.
 
-Every change is entered in a day, a quarter of an hour and a second. A query reads whole days, then the
-quarters of the last day, then the seconds of the last quarter, so the number of attempts does not affect it.
+Every change is entered in a block of 20 days, a day, a quarter of an hour and a second. A query reads whole
+blocks, then the days of the last block, and so on down to the seconds of the last quarter. The number of
+attempts therefore does not affect it, and a year takes about 40 rows of days and blocks for each user.
 Every time zone's midnight is on a quarter of an hour, so the rows for seconds can be dropped after a while.
 """
 
@@ -26,7 +27,7 @@ QUARTER_MS = 15 * MINUTE
 PRECISE_MS = 30 * DAY
 """For this long, the ledger can divide use at any second. Earlier use is divided at quarters of an hour."""
 _SECONDS_KEPT_MS = PRECISE_MS + DAY
-_LENGTHS_MS = (DAY, QUARTER_MS, SECOND)
+_LENGTHS_MS = (20 * DAY, DAY, QUARTER_MS, SECOND)
 
 Payer = tuple[str, str]
 """A user and a group. The group is empty for work in no group."""
