@@ -102,7 +102,7 @@ def _waiting(why: Why, job: JobRecord, task_range: TaskRange, now: int) -> None:
         else:
             why.add(f"restarts in {left}", f"The service ended, and restarts in {left}.")
         if not (task_range.held or task_range.unmet or task_range.wake_at == NEVER):
-            why.estimated_start = task_range.wake_at
+            why.start = task_range.wake_at
 
 
 def _inside(why: Why, core: Scheduler, claim: Claim, shape: Shape, now: int) -> None:
@@ -115,7 +115,7 @@ def _inside(why: Why, core: Scheduler, claim: Claim, shape: Shape, now: int) -> 
             f"It starts when {name} opens, in {format_duration(claim.start - now)}.",
             [claim.id],
         )
-        why.estimated_start = max(now, claim.start)
+        why.start = max(now, claim.start)
     elif inner := core.claims.open.get(claim.id):
         ids = job_ids(list(inner.runs.values()))
         trouble = inner.parent_claim and inner.parent_claim.worker.fault
@@ -192,7 +192,7 @@ class _Queued:
             ahead += [(self._task_range, offset)] if offset else []
             self._order(ahead)
             if not (limited or briefly):
-                why.estimated_start = start_estimate.start(
+                why.forecast = start_estimate.forecast(
                     core, self._lane, self._task_range, ahead, usable, self._now
                 )
 

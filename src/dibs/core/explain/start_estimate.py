@@ -1,5 +1,6 @@
 """Estimates when a queued task starts, if every attempt uses its whole time limit and nothing new arrives."""
 
+from collections.abc import Iterable, Iterator
 from heapq import heapify, heappop, heappush, heapreplace
 from itertools import takewhile
 
@@ -14,7 +15,7 @@ from dibs.model.text.timestamps import NEVER
 
 _MOST_RANGES = 10_000
 _MOST_STEPS = 50_000
-"""No estimate is made when the tasks ahead times the workers exceed this, since it would delay the server."""
+"""No estimate is made when the tasks ahead times the workers exceed this, since it would take too long."""
 
 
 def ahead_of(core: Scheduler, lane: Lane, task_range: TaskRange) -> list[tuple[TaskRange, int]]:
@@ -34,34 +35,43 @@ def ahead_of(core: Scheduler, lane: Lane, task_range: TaskRange) -> list[tuple[T
     return ahead
 
 
-def start(
+def forecast(
     core: Scheduler,
     lane: Lane,
     task_range: TaskRange,
     ahead: list[tuple[TaskRange, int]],
     candidates: list[WorkerState],
     now: int,
-) -> int | None:
+) -> Iterable[int | None]:
+    """Returns the steps of a forecast, for `Why.forecast`. They work on copies, so the site may change."""
     earmarked = [e.start for held in core.earmarks.values() for e in held if e.lane is lane]
     if earmarked and all(theirs.spec != task_range.spec for theirs, _ in ahead):
-        return None if min(earmarked) == NEVER else max(now, min(earmarked))
+        return () if min(earmarked) == NEVER else [max(now, min(earmarked))]
     if (
         task_range.spec.nodes > 1
         or not candidates
         or len(ahead) >= _MOST_RANGES
         or (1 + sum(n for _, n in ahead)) * len(candidates) > _MOST_STEPS
     ):
-        return None
+        return ()
     futures = [_Forecast(worker, now) for worker in candidates]
-    for theirs, count in ahead:
-        eligible = [future for future in futures if future.worker.fit(theirs.spec.shape, future.worker.total)]
-        starts = sorted((future.earliest(theirs.spec), index) for index, future in enumerate(eligible))
+    return _steps(futures, [(theirs.spec, count) for theirs, count in ahead], task_range.spec)
+
+
+def _steps(
+    futures: list["_Forecast"], ahead: list[tuple[SchedulingSpec, int]], own: SchedulingSpec
+) -> Iterator[int | None]:
+    for spec, count in ahead:
+        yield None
+        eligible = [future for future in futures if future.worker.fit(spec.shape, future.worker.total)]
+        starts = sorted((future.earliest(spec), index) for index, future in enumerate(eligible))
         for _ in range(count if eligible else 0):
             moment, index = starts[0]
-            eligible[index].place(theirs.spec, moment)
-            heapreplace(starts, (eligible[index].earliest(theirs.spec), index))
-    moment = min(future.earliest(task_range.spec) for future in futures)
-    return None if moment >= NEVER else moment
+            eligible[index].place(spec, moment)
+            heapreplace(starts, (eligible[index].earliest(spec), index))
+            yield None
+    moment = min(future.earliest(own) for future in futures)
+    yield None if moment >= NEVER else moment
 
 
 class _Forecast:
