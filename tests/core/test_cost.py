@@ -8,6 +8,8 @@ import pstats
 
 import pytest
 
+from dibs.core import events
+from dibs.model.resources import Needs
 from tests.support.steady_site import SteadySite
 from tests.support.tiers import by_tier
 
@@ -60,3 +62,26 @@ def test_a_large_fleet_walks_once_a_second_however_many_attempts_end():
         profile.runcall(site.end_runs)
     assert any(worker.free["cpu"] for worker in site.core.earmarks)
     assert int(pstats.Stats(profile).get_stats_profile().func_profiles["_serve_best_heads"].ncalls) <= 40
+
+
+def test_an_update_of_a_split_array_does_little_for_each_task_range(site):
+    site.worker(cpu=1, mem="8GiB")
+    site.submit("array", tasks=2001, time="1h")
+    job = site.target("array").job
+    site.apply(events.Cancel([events.Target(job, position) for position in range(1, 2001, 2)]))
+    update = events.UpdateJob(events.Target(job), limit_ms=60_000, needs=Needs(mem="1MiB"))
+    (profile := cProfile.Profile()).runcall(site.core.apply, update, site.now)
+    assert {one.spec.limit_ms for one in site.view.task_ranges(events.Target(job))} == {60_000}
+    assert pstats.Stats(profile).total_calls <= 12 * 1000
+
+
+def test_why_leaves_a_long_forecast_to_its_caller_in_small_steps(site):
+    site.worker(cpu=1)
+    site.submit("array", tasks=2000, time="1m", grace="0s")
+    queued = site.view.task_ranges(site.target("array"))[-1]
+    why = (profile := cProfile.Profile()).runcall(site.view.why, queued, site.now, offset=1000)
+    assert pstats.Stats(profile).total_calls < 1000
+    began = site.now
+    site.cancel("array")
+    assert len(list(why.work_out_start())) > 1000
+    assert why.estimated_start == began + 1001 * 60_000

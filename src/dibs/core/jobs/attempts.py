@@ -218,16 +218,20 @@ class Attempts:
 
     def amend(self, run: ActiveAttempt, spec: SchedulingSpec) -> None:
         """Gives a new scheduling spec to a task that has an attempt, and sends any new time limit."""
-        if spec.limit_ms != run.task_range.spec.limit_ms:
-            self._context.order(run.worker.name, Limit(run.attempt.key, spec.limit_ms))
-        running = run.attempt.started_at is not None
-        if running:
-            self._fleet.release(run)
-        self._tasks.amend(run.task_range, spec)
-        run.ends_at = run.end_under(spec)
-        if running:
-            self._fleet.claim(run)
-            self.deadlines.set(run, run.deadline)
+        self.amend_all([run], spec)
+
+    def amend_all(self, runs: Sequence[ActiveAttempt], spec: SchedulingSpec) -> None:
+        """Does what `amend` does, for tasks of one job whose specs are equal."""
+        old = runs[0].task_range.spec
+        self._tasks.amend_all([run.task_range for run in runs], spec)
+        for run in runs:
+            if spec.limit_ms != old.limit_ms:
+                self._context.order(run.worker.name, Limit(run.attempt.key, spec.limit_ms))
+            if run.attempt.started_at is None:
+                run.ends_at = run.end_under(spec)
+            else:
+                self._fleet.recount(run, old)
+                self.deadlines.set(run, run.deadline)
 
     def move_out_of_claim(self, run: ActiveAttempt, worker: WorkerState) -> None:
         """Moves an attempt out of a claim that has ended, onto the worker itself."""

@@ -7,7 +7,7 @@ state passes through here, which keeps the queue, the counts and the timers corr
 
 from bisect import bisect_left, bisect_right
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import copy
 from heapq import heapify, heappop, heappush
 from operator import attrgetter
@@ -88,7 +88,7 @@ class Tasks:
             if task_range.spec.executor and task_range.state is State.RUNNING:
                 self._running_calls[task_range.spec.executor] += 1
             if task_range.state in _BACKLOG:
-                self._count_backlog(task_range, 1)
+                self._count_backlog(task_range.spec, task_range.end - task_range.first)
                 if task_range.wake_at is not None:
                     task_range.wake_at = min(
                         task_range.wake_at, self._context.now + _longest_wait_ms(task_range)
@@ -115,7 +115,7 @@ class Tasks:
         task_range = TaskRange(job.id, job.size, job.size + 1, spec, held=like.held, unmet=like.unmet)
         job.insert(len(job.task_ranges), task_range)
         job.waiting += 1
-        self._count_backlog(task_range, 1)
+        self._count_backlog(spec, 1)
         return task_range
 
     def find(self, target: Target) -> list[TaskRange]:
@@ -211,20 +211,27 @@ class Tasks:
 
     def amend(self, task_range: TaskRange, spec: SchedulingSpec) -> None:
         """Gives a task range a new scheduling spec, and moves the range to that spec's lane."""
-        in_lane = task_range.in_lane
+        self.amend_all([task_range], spec)
+
+    def amend_all(self, task_ranges: Sequence[TaskRange], spec: SchedulingSpec) -> None:
+        """Does what `amend` does, for task ranges of one job whose specs are equal."""
+        first, changes = task_ranges[0], self._context.changes
+        if in_lane := [one for one in task_ranges if one.in_lane]:
+            self.queue_of(first.spec).remove_all(in_lane)
+        if backlog := sum(one.end - one.first for one in task_ranges if one.state in _BACKLOG):
+            self._count_backlog(first.spec, -backlog)
+            self._count_backlog(spec, backlog)
+        changes.jobs[first.job] = self.jobs[first.job]
+        for task_range in task_ranges:
+            task_range.spec = spec
+            changes.task_ranges[task_range.job, task_range.end] = task_range
+            if spec.end_by:
+                self._watch_deadline(task_range)
+        self._index_by_claim(first)
         if in_lane:
-            self.queue_of(task_range.spec).remove(task_range)
-        if task_range.state in _BACKLOG:
-            self._count_backlog(task_range, -1)
-        task_range.spec = spec
-        self._index_by_claim(task_range)
-        if task_range.state in _BACKLOG:
-            self._count_backlog(task_range, 1)
-        if in_lane:
-            self.queue_of(task_range.spec).add(task_range)
-        if spec.end_by:
-            self._watch_deadline(task_range)
-        self.touch(task_range)
+            queue = self.queue_of(spec)
+            for task_range in in_lane:
+                queue.add(task_range)
 
     def finish(self, task_range: TaskRange, state: State, outcome: Outcome) -> None:
         self.move(task_range, state)
@@ -254,7 +261,7 @@ class Tasks:
         setattr(job, state, getattr(job, state) + size)
         task_range.state = state
         if step := (state in _BACKLOG) - (old in _BACKLOG):
-            self._count_backlog(task_range, step)
+            self._count_backlog(task_range.spec, step * size)
         if executor := task_range.spec.executor:
             self._running_calls[executor] += (state is State.RUNNING) - (old is State.RUNNING)
             if not self._running_calls[executor]:
@@ -269,10 +276,10 @@ class Tasks:
         self._context.changes.jobs[task_range.job] = self.jobs[task_range.job]
         self._context.changes.task_ranges[task_range.job, task_range.end] = task_range
 
-    def _count_backlog(self, task_range: TaskRange, step: int) -> None:
-        tasks, amounts = step * (task_range.end - task_range.first), self.backlog_amounts
+    def _count_backlog(self, spec: SchedulingSpec, tasks: int) -> None:
+        amounts = self.backlog_amounts
         self.backlog += tasks
-        for name, amount in task_range.spec.shape.least:
+        for name, amount in spec.shape.least:
             amounts[name] = amounts.get(name, 0) + amount * tasks
 
     def prune_unidentified(self) -> None:

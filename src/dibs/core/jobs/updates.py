@@ -5,6 +5,10 @@ not running, and such a task then starts over as a new one would: it is admitted
 key again. It keeps its place in the queue only if it asks for no more than before.
 """
 
+from collections import defaultdict
+from itertools import filterfalse
+from typing import NamedTuple
+
 from msgspec.structs import replace
 
 from dibs.core import events
@@ -22,6 +26,18 @@ from dibs.model.resources import Shape, parse_shape
 from dibs.model.states import State
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import format_duration
+
+
+class _Batch(NamedTuple):
+    """The task ranges of one job that an update treats alike, so that most of its work is done once."""
+
+    spec: SchedulingSpec
+    started: bool
+    task_ranges: list[TaskRange]
+
+    @property
+    def tasks(self) -> int:
+        return sum(one.end - one.first for one in self.task_ranges)
 
 
 class JobUpdates:
@@ -54,46 +70,55 @@ class JobUpdates:
                 f"job {event.target.job} has ended",
                 "dibs retry runs its failed tasks again, and dibs rerun submits a copy",
             )
-        amended = {
-            spec: _amended(spec, event)
-            for spec in dict.fromkeys(task_range.spec for task_range in task_ranges)
-        }
+        batches = _batches(task_ranges)
+        amended = {batch.spec: _amended(batch.spec, event) for batch in batches}
         self._check(event, task_ranges, amended)
-        renewed = self._renewed(event, task_ranges, amended)
+        renewed = self._renewed(event, batches, amended)
         runs = self._runs.by_range
 
-        def starts_over(task_range: TaskRange) -> bool:
-            return task_range.spec in renewed and not _has_started(task_range)
+        def starts_over(batch: _Batch) -> bool:
+            return batch.spec in renewed and not batch.started
 
-        own = {one: amended[one.spec] for one in task_ranges if not starts_over(one)}
+        own: dict[TaskRange, SchedulingSpec] = {}
+        for batch in filterfalse(starts_over, batches):
+            own |= dict.fromkeys(batch.task_ranges, amended[batch.spec])
         leaders = self._deduplication.leaders_to_extend(own.items())
         self._admission.check_more_time((runs[s], spec) for s, spec in (leaders | own).items() if s in runs)
         for task_range, spec in leaders.items():
             if task_range not in own:
-                self._amend(task_range, spec)
-        for task_range in self._tasks.select(event.target):
-            if starts_over(task_range):
-                self._start_over(task_range, renewed[task_range.spec])
+                self._amend([task_range], spec)
+        if event.target.position is not None:
+            batches = _batches(self._tasks.select(event.target))
+        for batch in batches:
+            if starts_over(batch):
+                self._start_over(batch, renewed[batch.spec])
             else:
-                self._amend(task_range, amended[task_range.spec])
+                self._amend(batch.task_ranges, amended[batch.spec])
 
-    def _amend(self, task_range: TaskRange, spec: SchedulingSpec) -> None:
-        if run := self._runs.by_range.get(task_range):
-            self._prefetch.recall(run.worker)
-            self._runs.amend(run, spec)
-        else:
-            self._tasks.amend(task_range, spec)
+    def _amend(self, task_ranges: list[TaskRange], spec: SchedulingSpec) -> None:
+        by_range = self._runs.by_range
+        if runs := [by_range[one] for one in task_ranges if one in by_range]:
+            for worker in dict.fromkeys(run.worker for run in runs):
+                self._prefetch.recall(worker)
+            self._runs.amend_all(runs, spec)
+        if rest := [one for one in task_ranges if one not in by_range]:
+            self._tasks.amend_all(rest, spec)
 
-    def _start_over(self, task_range: TaskRange, spec: SchedulingSpec) -> None:
-        if _asks_for_more(spec.shape, task_range.spec.shape):
-            task_range.queued_at = self._context.now
-        if task_range.delayed:
-            task_range.wake_at = None
-        self._amend(task_range, spec)
-        self._prepare_placement.discard(task_range)
-        self._deduplication.forget_identity(task_range)
-        if task_range not in self._runs.by_range:
-            self._tasks.settle(task_range)
+    def _start_over(self, batch: _Batch, spec: SchedulingSpec) -> None:
+        loses_place = _asks_for_more(spec.shape, batch.spec.shape)
+        for task_range in batch.task_ranges:
+            if loses_place:
+                task_range.queued_at = self._context.now
+            if task_range.wake_at is not None and task_range.delayed:
+                task_range.wake_at = None
+        self._amend(batch.task_ranges, spec)
+        # A task that is in a lane can stay there, unless it has a preparation, a cache key or a start time.
+        may_stay = not (spec.prepares or spec.cache or spec.start_at)
+        for task_range in [one for one in batch.task_ranges if not (may_stay and one.in_lane)]:
+            self._prepare_placement.discard(task_range)
+            self._deduplication.forget_identity(task_range)
+            if task_range not in self._runs.by_range:
+                self._tasks.settle(task_range)
 
     def _check(
         self,
@@ -118,15 +143,15 @@ class JobUpdates:
     def _renewed(
         self,
         event: events.UpdateJob,
-        task_ranges: list[TaskRange],
+        batches: list[_Batch],
         amended: dict[SchedulingSpec, SchedulingSpec],
     ) -> dict[SchedulingSpec, SchedulingSpec]:
         """Returns the checked specs, with any new needs and start time, of the tasks not running."""
         if event.needs is None and event.start_at is None:
             return {}
-        job, first = event.target.job, task_ranges[0].spec
-        unstarted = [task_range for task_range in task_ranges if not _has_started(task_range)]
-        if not unstarted or (first.nodes > 1 and len(unstarted) < len(task_ranges)):
+        job, first = event.target.job, batches[0].spec
+        unstarted = [batch for batch in batches if not batch.started]
+        if not unstarted or (first.nodes > 1 and len(unstarted) < len(batches)):
             raise InvalidError(
                 f"job {job} has started, so its needs and its start time cannot change",
                 f"dibs rerun {job} submits a copy with changes",
@@ -136,7 +161,7 @@ class JobUpdates:
         if event.needs and event.needs.require and first.each_worker:
             raise InvalidError(f"job {job} has a task for each of its workers, so --require cannot change")
         renewed = {}
-        for before in dict.fromkeys(task_range.spec for task_range in unstarted):
+        for before in (batch.spec for batch in unstarted):
             shape = parse_shape(event.needs, before.shape) if event.needs else before.shape
             spec = replace(
                 amended[before],
@@ -148,7 +173,7 @@ class JobUpdates:
                 self._admission.check_new_needs(spec, event.wait_for_worker)
         single = event.target.position is not None and first.nodes == 1
         self._admission.check_growth(
-            (one.spec, renewed[one.spec], 1 if single else one.size) for one in unstarted
+            (one.spec, renewed[one.spec], 1 if single else one.tasks) for one in unstarted
         )
         return renewed
 
@@ -173,8 +198,12 @@ class JobUpdates:
             raise NotAllowedError(f"{cause} move it into a booking, where it would skip the queue", hint)
 
 
-def _has_started(task_range: TaskRange) -> bool:
-    return task_range.state is State.RUNNING or task_range.verdict is not None
+def _batches(task_ranges: list[TaskRange]) -> list[_Batch]:
+    alike: dict[tuple[SchedulingSpec, bool], list[TaskRange]] = defaultdict(list)
+    running = State.RUNNING
+    for one in task_ranges:
+        alike[one.spec, one.state is running or one.verdict is not None].append(one)
+    return [_Batch(*key, members) for key, members in alike.items()]
 
 
 def _asks_for_more(new: Shape, old: Shape) -> bool:

@@ -8,7 +8,7 @@ age of their first tasks. Time never changes the order inside a group, so rankin
 from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from heapq import heapify, heappop, heappush
 from operator import attrgetter
 
@@ -197,6 +197,19 @@ class Queue:
         task_range.in_lane = False
         lane.task_ranges -= 1
         lane.tasks -= task_range.end - task_range.first
+        self._tidy(lane)
+
+    def remove_all(self, task_ranges: Sequence[TaskRange]) -> None:
+        """Removes task ranges that are in one lane, which then moves to its new place only once."""
+        lane = self.lanes[task_ranges[0].spec]
+        for task_range in task_ranges:
+            task_range.in_lane = False
+            lane.tasks -= task_range.end - task_range.first
+        lane.task_ranges -= len(task_ranges)
+        self._tidy(lane)
+
+    def _tidy(self, lane: Lane) -> None:
+        """Gives a lane its new first task and its new place, after task ranges were removed from it."""
         self.changed_users[lane.spec.user] = None
         if len(lane.heap) > 2 * lane.task_ranges + 32:
             lane.heap = list(dict.fromkeys(filter(lane.holds, lane.heap)))

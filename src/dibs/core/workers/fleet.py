@@ -12,7 +12,7 @@ from dibs.core.workers.site_pools import SitePools
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model.policy import Policy, Strategy
 from dibs.model.providers import Allocation
-from dibs.model.records import AttemptKey, JobRecord, WorkerInfo
+from dibs.model.records import AttemptKey, JobRecord, SchedulingSpec, WorkerInfo
 from dibs.model.resources import CPU, DEVICE, GPU, Amounts, Shape
 
 FEW = 16
@@ -135,7 +135,7 @@ class Fleet:
             return
         self._starts += 1
         run.worker.used_at = self._starts
-        self._count(run, 1)
+        self._count(run, run.task_range.spec, 1)
         if self._packing and run.worker.machine.devices:
             self._packing.demand.note(run)
         self.touch(run.worker, placement_dirty=False)
@@ -149,11 +149,19 @@ class Fleet:
                 self.prepare_dirty[parent_claim.worker] = None
         if not run.worker.in_fleet:
             return
-        self._count(run, -1)
+        self._count(run, run.task_range.spec, -1)
         self.touch(run.worker)
 
-    def _count(self, run: ActiveAttempt, step: int) -> None:
-        spec = run.task_range.spec
+    def recount(self, run: ActiveAttempt, old: SchedulingSpec) -> None:
+        """Notes that a running task has been given a new spec in place of `old`. Its grant stays."""
+        if (parent_claim := run.worker.parent_claim) and parent_claim.worker.in_fleet:
+            self.prepare_dirty[parent_claim.worker] = None
+        if run.worker.in_fleet:
+            self._count(run, old, -1)
+            self._count(run, run.task_range.spec, 1)
+            self.touch(run.worker)
+
+    def _count(self, run: ActiveAttempt, spec: SchedulingSpec, step: int) -> None:
         if self.pools.sizes:
             self.pools.count(run.grant, spec.service, step)
         if spec.service:

@@ -8,7 +8,6 @@ from msgspec import json
 from msgspec.structs import replace
 
 from dibs.model.jobs.spec import JobSpec
-from dibs.model.states import After
 from dibs.server.jobs import validate
 from dibs.server.jobs.validate import ValidatedJob
 
@@ -17,7 +16,11 @@ def kind_of(spec: JobSpec) -> bytes | None:
     """Returns a value that similar steps have in common, or None for a step that must be checked in full."""
     if spec.each_line or spec.each_row or spec.copy_of is not None:
         return None
-    return json.encode(replace(spec, command=[], name=None, key=None, **{kind: [] for kind in After}))
+    return json.encode(
+        replace(
+            spec, command=[], name=None, key=None, after=[], after_any=[], after_each=[], after_failure=[]
+        )
+    )
 
 
 def can_be_model(job: ValidatedJob) -> bool:
