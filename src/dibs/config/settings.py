@@ -124,6 +124,7 @@ class Settings(Struct, frozen=True):
     max_log_bytes: int | None = None
     keep_logs_ms: int | None = None
     keep_jobs_ms: int | None = None
+    keep_actions_ms: int | None = DAY
     share_cache: bool = False
     submit_from_jobs: str = "own-account"
     recipes: dict[str, ProviderSettings] = field(default_factory=dict)
@@ -185,6 +186,7 @@ class _RawSettings(_RawWorkerSettings, kw_only=True):
     max_log_size: Quantity | None = None
     keep_logs: Quantity | None = None
     keep_jobs: Quantity | None = None
+    keep_actions: Quantity | None = "1d"
     share_cache: bool = False
     no_worker: bool = False
     policy: str = "default"
@@ -274,6 +276,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         max_log_bytes=_parse_log_size(raw.max_log_size),
         keep_logs_ms=_parse_retention("keep_logs", raw.keep_logs),
         keep_jobs_ms=_parse_retention("keep_jobs", raw.keep_jobs),
+        keep_actions_ms=_parse_retention("keep_actions", raw.keep_actions),
         share_cache=raw.share_cache,
         submit_from_jobs=raw.submit_from_jobs,
         name=raw.name,

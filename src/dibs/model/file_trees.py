@@ -121,7 +121,7 @@ def compose(files: Files, load: Callable[[str], Sequence[Entry]]) -> list[Entry]
     """Lists all that a task's folder starts with.
 
     The snapshot comes first, the inputs are laid over it, and the files passed from earlier jobs over
-    those.
+    those. An action also gets the folders that lead to its outputs.
     """
     merged = {entry.path: entry for entry in (load(files.snapshot) if files.snapshot else ())}
 
@@ -144,6 +144,9 @@ def compose(files: Files, load: Callable[[str], Sequence[Entry]]) -> list[Entry]
     for path in [path for path in merged if tops and not tops.isdisjoint((path, *_parents(path)))]:
         del merged[path]
     lay_over(passed)
+    for path in files.outputs if files.action else ():
+        for folder in _parents(located(path)):
+            merged.setdefault(folder, Entry(folder, 0o755))
     leaves = {path for path, entry in merged.items() if not entry.is_folder}
     entries = sorted((one for one in merged.values() if leaves.isdisjoint(_parents(one.path))), key=_path)
     for path in files.input_paths:

@@ -64,3 +64,8 @@ PEER_REQUEST_BYTES = 8 * 2**20
 PEER_REPLY_BYTES = 64 * 2**20
 GROUPS = 1000
 GROUP_MEMBERS = 10_000
+ACTION_INPUTS = 200_000
+ACTION_DEPTH = 128
+ACTION_RETURN_MS = 20_000
+"""The longest that an action waits for its client to come back."""
+BUILD_CHARS = 64

@@ -13,6 +13,7 @@ from dibs.store.db.database import Database, next_id_sql, upsert
 from dibs.store.pruning import Pruning
 from dibs.store.tables.access import AccessTable
 from dibs.store.tables.audit import AuditTable
+from dibs.store.tables.builds import BuildTable
 from dibs.store.tables.files import FileTable
 from dibs.store.tables.function_calls import FunctionCallTable
 from dibs.store.tables.history import HistoryQueries
@@ -65,6 +66,7 @@ class Store:
         self.usage = UsageLedger(database)
         self.histories = UseHistories(database)
         self.calls = FunctionCallTable(database)
+        self.builds = BuildTable(database)
         self.probe = database.probe
         self.access = AccessTable(database)
         self.peers = PeerTable(database)

@@ -138,6 +138,13 @@ class Walker:
                 self._visit(parent, os.path.basename(resolved), resolved, name, root)
 
 
+class _ActionWalker(Walker):
+    """Keeps every link as it is written, wherever it leads."""
+
+    def _visit_link(self, target: str, real: str, name: str, root: str) -> None:
+        self.entries.append(Entry(pack(name), 0o777, target=pack(target)))
+
+
 def create(folder: str, subfolder: str) -> None:
     """Creates a private folder, in place of any that an earlier try left."""
     remove(folder)
@@ -193,16 +200,22 @@ def _write(folder: str, entry: Entry, source: Source) -> None:
 
 
 def collect(
-    folder: str, paths: Sequence[str], sink: Sink, owner: int | None = None
+    folder: str, paths: Sequence[str], sink: Sink, owner: int | None = None, action: bool = False
 ) -> tuple[list[Entry], str | None]:
-    """Returns the entries of a task's outputs that exist, and the first problem with them, if any."""
-    walker, problems = Walker(folder, sink, owner, list(map(unpack, paths))), []
+    """Returns the entries of a task's outputs that exist, and the first problem with them, if any.
+
+    The outputs of an `action` may be missing, and its links are never followed.
+    """
+    walker, problems = (
+        (_ActionWalker if action else Walker)(folder, sink, owner, list(map(unpack, paths))),
+        [],
+    )
     for path in paths:
         try:
-            walker.add(unpack(path))
+            walker.add(unpack(path), root=folder if action else None)
         except FileNotFoundError:
             advice = "; to save what a job prints, use --log-file" * looks_like_log(path)
-            problems.append(f"it did not make {printable(path)}{advice}")
+            problems += [] if action else [f"it did not make {printable(path)}{advice}"]
         except FileTroubleError as error:
             problems.append(error.message)
     return walker.entries, next(iter(problems), None)

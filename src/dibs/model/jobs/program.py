@@ -6,7 +6,7 @@ import posixpath
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import field
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from dibs.model import file_trees
@@ -23,6 +23,17 @@ LOCALISED = ("HOME", "USER", "LOGNAME", "TMPDIR", "PATH", "XDG_RUNTIME_DIR")
 
 Item = str | list[str]
 """A line of a list, or the cells of a row."""
+
+
+class BuildAction(Struct, frozen=True, omit_defaults=True):
+    """What the server needs to know of a build's action to answer for it, even after a restart."""
+
+    digest: str
+    size: int
+    folders: Sequence[str] | None = None
+    """The outputs that must be folders, if the client says which outputs are folders and which are files."""
+    folder_blobs: bool = False
+    """Whether the client wants a blob for each output folder, besides the one that has them all."""
 
 
 class Program(ProcessOptions, frozen=True, omit_defaults=True):  # type: ignore[misc]
@@ -69,6 +80,7 @@ class Program(ProcessOptions, frozen=True, omit_defaults=True):  # type: ignore[
     """The job's `--name` has placeholders. No other name is filled, since other users see names."""
     first_serial: int | None = None
     """The serial number of the first task, if the job is a batch script's array. See `batch_runtime`."""
+    action: BuildAction | None = None
     options: dict[str, Any] | None = None
     """The fields of the job's spec that are stored nowhere else as they were given, for `dibs rerun`.
 

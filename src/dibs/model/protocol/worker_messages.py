@@ -54,6 +54,12 @@ class Files(Struct, frozen=True, omit_defaults=True):
     """Replaces the image's own entrypoint. If it is empty, the command runs by itself."""
     requeue_on: tuple[str, ...] = ()
     """The ends that are no failure, so that the private folder need not be kept."""
+    action: bool = False
+    """Whether the task is a build's action, which runs by the rules of the Remote Execution API.
+
+    Its environment is exact, and the parents of its outputs are made beforehand. An output may be missing, a
+    link among the outputs is never followed, and the private folder is not kept after a failure.
+    """
 
 
 class Pickled(Struct, frozen=True, omit_defaults=True):

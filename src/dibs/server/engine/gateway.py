@@ -116,7 +116,8 @@ class WorkerGateway:
         try:
             start = launch(dispatch, self._store, worker == self.built_in)
             start.max_log_bytes = self._settings().max_log_bytes
-            if self.job_token and not start.call and JOB_TOKEN_VARIABLE not in start.variables:
+            is_command = not (start.call or (start.files and start.files.action))
+            if self.job_token and is_command and JOB_TOKEN_VARIABLE not in start.variables:
                 start.variables[JOB_TOKEN_VARIABLE] = self.job_token(key, start.user, worker == self.built_in)
             if not (cause := input_is_spent(start) or (session and too_old(start, worker, session.version))):
                 return start

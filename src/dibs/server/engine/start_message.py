@@ -81,11 +81,13 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
     if not here:
         variables[FLEET_VARIABLE] = "1"
     elsewhere = () if here and program.local else LOCALISED
+    if program.action:  # Nothing may make two runs of an action differ, apart from the GPUs that they get.
+        variables = {"CUDA_VISIBLE_DEVICES": variables["CUDA_VISIBLE_DEVICES"]}
     if devices:
         # CUDA numbers devices fastest first unless told otherwise, and NVML by their bus.
         variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     variables |= program.variables
-    if trace := program.trace:
+    if (trace := program.trace) and not program.action:
         variables[trace_context.PARENT] = trace.traceparent(
             trace.of_attempt(attempt.position, attempt.number)
         )
@@ -140,6 +142,8 @@ def too_old(start: Start, worker: str, version: str) -> str | None:
     if version == "0.1.0" and (start.log_file or start.stdin_pipe):
         unknown = "--log-file" if start.log_file else "--stdin -"
         return f"{worker} runs dibs {version}, which does not know {unknown}"
+    if version == "0.1.0" and start.files and start.files.action:
+        return f"{worker} runs dibs {version}, which cannot run a build's actions"
     if version == "0.1.0" and start.files and start.files.entrypoint is not None:
         return f"{worker} runs dibs {version}, which does not know --entrypoint"
     if version == "0.1.0" and start.call and start.call.initializer:

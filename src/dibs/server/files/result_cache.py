@@ -17,6 +17,7 @@ from dibs.model.errors import DibsError, InvalidError, unexpected
 from dibs.model.file_trees import FileTroubleError
 from dibs.model.jobs import batch_runtime, options
 from dibs.model.jobs.options import Destination
+from dibs.model.jobs.program import BuildAction
 from dibs.model.records import TaskRange
 from dibs.model.resources import Shape
 from dibs.server.engine.commit_loop import CommitLoop
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _AT_A_TIME = 200
 _AGAIN_S = 1.0
+_OF_ACTION = "action:"
 
 IN_FIRST_PARTS = frozenset(
     {
@@ -47,6 +49,11 @@ class _CacheKey(NamedTuple):
     passed: Sequence[str] | None
     """The output trees of earlier jobs that went into the digest, or None if the task is passed none."""
     shape: Shape
+
+
+def action_identity(commit_loop: CommitLoop, user: str, action: BuildAction) -> str:
+    """Returns the identity under which identical actions of builds share a run."""
+    return f"{_OF_ACTION}{action.digest}" + ("" if commit_loop.settings.share_cache else f":{user}")
 
 
 def _identity_variables(encoded: bytes) -> bytes:
@@ -125,6 +132,8 @@ class ResultCache:
             task_files(store, task_range.job, position, afresh=True),
         )
         assert files
+        if action := stored.program.action:
+            return _CacheKey(action_identity(self._commit_loop, task_range.spec.user, action), None, shape)
         values = stored.program.values(
             stored.indices[position], store.programs.item(task_range.job, position)
         )
@@ -186,7 +195,8 @@ class ResultCache:
     def _reusable(self, identity: str) -> TaskRange | None:
         """Returns the latest success, unless what it printed was its only result and has expired."""
         store = self._commit_loop.store
-        found = store.queries.success(identity)
+        # A build's client decides whether an action may take an earlier result, from the action cache.
+        found = None if identity.startswith(_OF_ACTION) else store.queries.success(identity)
         if found and found.outcome and not found.outcome.outputs:
             expired_by = store.pruning.logs_expired_by()
             source = found.source or (found.job, found.first)

@@ -1,7 +1,7 @@
 """Reads the trees of files that jobs are submitted with."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -38,8 +38,11 @@ async def read_trees(
         # The scheduler prefers workers that already have a job's largest inputs. If each task has inputs of
         # its own, they say nothing about where the job as a whole should run.
         if not (validated.size > 1 and any("{}" in path or placeholders.names(path) for path in spec.input)):
-            largest = sorted(sizes, key=sizes.__getitem__)[-_LARGEST_INPUTS:]
-            validated.scheduling = replace(
-                validated.scheduling, inputs=tuple((file_trees.mark(one), sizes[one]) for one in largest)
-            )
+            validated.scheduling = replace(validated.scheduling, inputs=largest_inputs(sizes))
     return all_digests
+
+
+def largest_inputs(sizes: Mapping[str, int]) -> tuple[tuple[int, int], ...]:
+    """Returns the `inputs` of a scheduling spec, given the size of each file by its digest."""
+    largest = sorted(sizes, key=sizes.__getitem__)[-_LARGEST_INPUTS:]
+    return tuple((file_trees.mark(one), sizes[one]) for one in largest)

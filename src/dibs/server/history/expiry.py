@@ -1,4 +1,4 @@
-"""Applies the settings `keep_jobs` and `keep_logs`, which delete old jobs and logs without being asked."""
+"""Applies `keep_jobs`, `keep_actions` and `keep_logs`, which delete old jobs and logs without being asked."""
 
 import asyncio
 from contextlib import suppress
@@ -14,6 +14,7 @@ from dibs.system import capped_logs, clock
 from dibs.system.home import Home, numbered
 
 _POLL_S = 1.0
+_ACTIONS_AT_A_TIME = 50_000
 _PASSES = 10
 """A period that is shorter than this many hours is checked this many times in each period."""
 
@@ -23,12 +24,24 @@ async def keep_expiring(leader: LeaderServices, home: Home) -> None:
     commit_loop, applied, due = leader.commit_loop, None, 0
     while True:
         await asyncio.sleep(_POLL_S)
-        periods = commit_loop.settings.keep_jobs_ms, commit_loop.settings.keep_logs_ms
+        settings = commit_loop.settings
+        periods = settings.keep_jobs_ms, settings.keep_logs_ms, settings.keep_actions_ms
         if periods == applied and clock.steady() < due:
             continue
         with suppress(StoreError):
-            await _expire(leader, home, *periods)
+            await _expire_actions(leader, home, settings.keep_actions_ms)
+            await _expire(leader, home, settings.keep_jobs_ms, settings.keep_logs_ms)
         applied, due = periods, clock.steady() + min([HOUR, *(ms // _PASSES for ms in periods if ms)])
+
+
+async def _expire_actions(leader: LeaderServices, home: Home, actions_ms: int | None) -> None:
+    """Deletes the old actions of builds. That is routine, so the audit log is not told."""
+    store, ended_by = leader.commit_loop.store, clock.now() - (actions_ms or 0)
+    while actions_ms and (jobs := store.builds.ended_actions(ended_by, _ACTIONS_AT_A_TIME)):
+        plan = await prune.plan(store.pruning, ended_by, jobs)
+        await prune.carry_out(leader, home, plan, lambda jobs, first: None, thorough=False)
+        if not plan.owners or len(jobs) < _ACTIONS_AT_A_TIME:
+            return
 
 
 async def _expire(leader: LeaderServices, home: Home, jobs_ms: int | None, logs_ms: int | None) -> None:

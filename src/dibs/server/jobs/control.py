@@ -233,7 +233,7 @@ class JobControl:
         if not self._logged:
             return
         commit_loop, user = self._commit_loop, self._caller.user
-        entries, batches, others = [], [], dict[str, list[int]]()
+        entries, batches, actions, others = [], [], [], dict[str, list[int]]()
 
         def entry(job: int, more: str | None) -> AuditEntry:
             text = ", ".join(filter(None, (more, detail)))
@@ -242,12 +242,17 @@ class JobControl:
         for job, tasks in chosen.items():
             if tasks.owner != user:
                 others.setdefault(tasks.owner, []).append(job)
-            elif commit_loop.store.programs.get(job).program.calls:
+            elif (program := commit_loop.store.programs.get(job).program).calls:
                 batches.append(job)  # An executor cancels its calls in many batches at once.
+                continue
+            elif program.action:
+                actions.append(job)
                 continue
             entries.append(entry(job, self._indices(job, tasks.positions)))
         if batches:
             entries.append(entry(batches[0], f"function calls of {listed('job', batches)}"))
+        if actions:
+            entries.append(entry(actions[0], f"the actions in {listed('job', actions)}"))
         commit_loop.audit(*entries)
         for owner, jobs in () if self._accepted else others.items():
             some = self._indices(jobs[0], chosen[jobs[0]].positions) if len(jobs) == 1 else None

@@ -104,3 +104,8 @@ CREATE TABLE serials (
 );
 
 ALTER TABLE dependencies ADD COLUMN position INTEGER;  -- set if only this task of `upstream` is waited for
+
+ALTER TABLE jobs ADD COLUMN build TEXT;  -- set if the job is an action of a build
+CREATE INDEX actions ON jobs (build, owner) WHERE build IS NOT NULL;
+CREATE INDEX live_actions ON jobs (id) WHERE build IS NOT NULL AND ended_at IS NULL;
+CREATE INDEX ended_actions ON jobs (ended_at) WHERE build IS NOT NULL;

@@ -22,6 +22,8 @@ class JobEntry(Struct):
     name: str
     state: State
     submitted_at: int
+    build: str | None = None
+    """The build of which the job is an action."""
 
 
 class JobFilter(Struct, kw_only=True):
@@ -37,6 +39,9 @@ class JobFilter(Struct, kw_only=True):
     search: str | None = None
     """The job's id, or a part of its name in any case."""
     since: int | None = None
+    build: str | None = None
+    actions: bool | None = None
+    """Whether the job is an action of any build."""
 
 
 class Queries:
@@ -52,7 +57,7 @@ class Queries:
 
     def jobs(self, wanted: JobFilter, ids: range, most: int, newest: bool = False) -> list[JobEntry]:
         """Returns the first or the newest jobs that meet the conditions, from a range of ids."""
-        if "\0" in f"{wanted.search}{wanted.user}":
+        if "\0" in f"{wanted.search}{wanted.user}{wanted.build}":
             return []
         conditions = ["id >= ? AND id < ?"]
         values: list[object] = [ids.start, ids.stop]
@@ -76,6 +81,11 @@ class Queries:
         if wanted.since is not None:
             conditions.append("submitted_at >= ?")
             values.append(wanted.since)
+        if wanted.build is not None:
+            conditions.append("build = ?")
+            values.append(wanted.build)
+        if wanted.actions is not None:
+            conditions.append("build IS NOT NULL" if wanted.actions else "build IS NULL")
         if wanted.worker is not None:
             conditions.append("EXISTS (SELECT 1 FROM attempts WHERE job = id AND worker = ?)")
             values.append(wanted.worker)
@@ -90,9 +100,9 @@ class Queries:
 
     def _entries(self, where: str, values: list[object]) -> list[JobEntry]:
         found = self._execute(
-            f"SELECT owner, name, state, submitted_at, {rows.JOB} FROM jobs WHERE {where}", values
+            f"SELECT owner, name, state, submitted_at, build, {rows.JOB} FROM jobs WHERE {where}", values
         )
-        return [JobEntry(rows.to_job(row[4:]), row[0], row[1], State(row[2]), row[3]) for row in found]
+        return [JobEntry(rows.to_job(row[5:]), row[0], row[1], State(row[2]), *row[3:5]) for row in found]
 
     def claim(self, claim: int) -> Claim | None:
         row = self._execute("SELECT claim FROM claims WHERE id = ?", (claim,)).fetchone()

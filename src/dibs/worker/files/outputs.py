@@ -126,4 +126,7 @@ def marker_path(home: Home, key: AttemptKey, kind: str) -> str:
 
 
 def kept_folder(launch: Launch | None) -> str | None:
-    return printable(launch.folder) if launch and launch.folder else None
+    """Returns the private folder to keep after a failure. A build's failures are too many to keep any."""
+    if not (launch and launch.folder) or (launch.start.files and launch.start.files.action):
+        return None
+    return printable(launch.folder)

@@ -106,7 +106,9 @@ class FileTransfer:
         root = launch.folder or unpack(start.cwd)
         folder = f"{root}/{unpack(files.subfolder)}" if launch.folder else root
         if self._run_as.is_attached(start.user):
-            with self._run_as.open_file_relay(start.user, folder, list(files.outputs)) as connection:
+            with self._run_as.open_file_relay(
+                start.user, folder, list(files.outputs), files.action
+            ) as connection:
                 return file_relay.receive_outputs(connection, sink)
         # The job could have replaced its folder with a link to a place that only this worker may read.
         own = [launch.folder] if launch.folder else []
@@ -119,4 +121,4 @@ class FileTransfer:
             return sink(file, path)
 
         account = accounts.named(launch.account or "")
-        return tree_io.collect(folder, files.outputs, guarded, account.uid if account else None)
+        return tree_io.collect(folder, files.outputs, guarded, account.uid if account else None, files.action)

@@ -16,7 +16,7 @@ from dibs.worker.keeper.protocol import Launch
 from dibs.worker.users import accounts
 from dibs.worker.users.accounts import Account
 
-_PLAIN_PATH = "/usr/local/bin:/usr/bin:/bin"
+PLAIN_PATH = "/usr/local/bin:/usr/bin:/bin"
 _OVERRIDE_GRANT = frozenset(("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"))
 """The variables that a job does not inherit, because AMD's runtimes would obey them and not the grant."""
 _SAFE_FOR_KEEPER = {"core": 0, "memlock": 0, "nofile": 256, "nproc": 0, "stack": 2**21}
@@ -42,13 +42,13 @@ def on_machine(encoded: bytes, localised: tuple[str, ...], other: Account | None
     """Returns the submitter's variables, with this machine's values for those that are `localised`."""
     given = in_container(encoded)
     local = {} if other else {name: os.environ[name] for name in localised if name in os.environ}
-    basics = {"PATH": _PLAIN_PATH}
+    basics = {"PATH": PLAIN_PATH}
     if account := other or accounts.own():
         basics |= {"HOME": account.home, "USER": account.name}
         local |= {"USER": account.name, "LOGNAME": account.name}
     for name in localised:
         if name == "PATH":
-            paths = filter(None, (given.get(name), os.environ.get(name, _PLAIN_PATH)))
+            paths = filter(None, (given.get(name), os.environ.get(name, PLAIN_PATH)))
             given[name] = ":".join(dict.fromkeys(":".join(paths).split(":")))
         elif name in local:
             given[name] = local[name]

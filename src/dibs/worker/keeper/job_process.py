@@ -132,7 +132,7 @@ class JobProcess:
             argv = job_environment.shell_line(argv[2], variables)
         self._stack.callback(os.umask, os.umask(start.umask))
         with accounts.acting_as(self.account):
-            path = self._engine or _locate(argv[0], variables["PATH"])
+            path = self._engine or _locate(argv[0], variables.get("PATH", job_environment.PLAIN_PATH))
             fds = (
                 [terminal] * 3
                 if terminal
@@ -186,15 +186,20 @@ class JobProcess:
 
     def _variables(self, marker: str) -> dict[str, str]:
         start = self._start
+        exact = bool(start.files and start.files.action)
         variables = (
             job_environment.in_container(start.environment)
-            if self._engine
+            if self._engine or exact
             else job_environment.on_machine(start.environment, start.localised, self.account).copy()
         )
         variables |= {name: unpack(value) for name, value in start.variables.items()}
         if self._launch.gpu_vendor == AMD:
             variables |= job_environment.for_amd(variables["CUDA_VISIBLE_DEVICES"])
         variables[KEEPER_VARIABLE] = marker
+        if exact:
+            if not (self._launch.gpu_vendor or variables["CUDA_VISIBLE_DEVICES"]):
+                del variables["CUDA_VISIBLE_DEVICES"]
+            return variables | {"PWD": self._cwd} if self._sandbox else variables
         if batch_runtime.is_script(start.argv):
             variables[batch_runtime.PYTHON] = sys.executable
         variables["PWD"] = job_environment.pwd(self._cwd, variables.get("PWD", ""))

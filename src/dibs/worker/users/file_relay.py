@@ -69,7 +69,7 @@ def receive_inputs(connection: socket.socket, folder: str) -> None:
         pipe.send(None)
 
 
-def send_outputs(connection: socket.socket, folder: str, paths: list[str]) -> None:
+def send_outputs(connection: socket.socket, folder: str, paths: list[str], action: bool = False) -> None:
     pipe = _Pipe(connection)
 
     def sink(file: BinaryIO, path: str) -> tuple[str, int]:
@@ -81,7 +81,7 @@ def send_outputs(connection: socket.socket, folder: str, paths: list[str]) -> No
         return str(len(sent) - 1), 0
 
     sent: list[str] = []
-    pipe.send(tree_io.collect(folder, paths, sink))
+    pipe.send(tree_io.collect(folder, paths, sink, action=action))
 
 
 def receive_outputs(connection: socket.socket, sink: Sink) -> tuple[list[Entry], str | None]:

@@ -45,6 +45,7 @@ class RelayFiles(Message, tag="Ferry"):
 
     folder: str
     outputs: list[str] | None = None
+    action: bool = False
 
 
 _decode = msgpack.Decoder(Attach | Spawn | KillOrphans | DeleteFolders | RelayFiles).decode

@@ -151,16 +151,21 @@ class RunAs:
             "--log-file": start.log_file,
             "--stdin -": start.stdin_pipe,
             "--enforce": self._settings.enforce,
+            "a build's actions": start.files and start.files.action,
         }
         return next((flag for flag, given in flags.items() if given), None)
 
-    def open_file_relay(self, user: str, folder: str, outputs: list[str] | None) -> socket.socket:
+    def open_file_relay(
+        self, user: str, folder: str, outputs: list[str] | None, action: bool = False
+    ) -> socket.socket:
         """Opens a connection to the user's agent, for `dibs.worker.users.file_relay`."""
         if user not in self._attached:
             raise FileTroubleError(f"{user} is no longer attached to {self._settings.name}")
         ours, theirs = socket.socketpair()
         with theirs:
-            protocol.send(self._attached[user][0], RelayFiles(pack(folder), outputs), [theirs.fileno()])
+            protocol.send(
+                self._attached[user][0], RelayFiles(pack(folder), outputs, action), [theirs.fileno()]
+            )
         return ours
 
     def _make_public(self) -> None:

@@ -96,7 +96,7 @@ def _relay_files(order: RelayFiles, fd: int) -> None:
         if order.outputs is None:
             file_relay.receive_inputs(connection, unpack(order.folder))
         else:
-            file_relay.send_outputs(connection, unpack(order.folder), order.outputs)
+            file_relay.send_outputs(connection, unpack(order.folder), order.outputs, order.action)
 
 
 def serve(home: Home, mode: str, ready: daemon.Ready) -> None:
