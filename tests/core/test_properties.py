@@ -23,11 +23,11 @@ USERS = ("ada", "bob", "eve")
 
 
 class Storm(FakeSite):
-    def __init__(self, seed, store=None):
+    def __init__(self, seed, store=None, **settings):
         self.rng = rng = random.Random(seed)
         self.plain = seed % 3 == 0
         super().__init__(
-            rng.choice(["default", "easy"] if self.plain else ["default"] * 3 + ["easy", "fifo"])
+            rng.choice(["default", "easy"] if self.plain else ["default"] * 3 + ["easy", "fifo"]), **settings
         )
         self.store = store
         for number in range(rng.choice([1, 1, 2, 3, 20])):

@@ -20,7 +20,7 @@ from dibs.model.records import (
     TaskRange,
     WorkerInfo,
 )
-from dibs.model.resources import Device, Needs, device_ids, parse_amounts, parse_shape
+from dibs.model.resources import ONE_CPU, Device, Needs, Shape, device_ids, parse_amounts, parse_shape
 from dibs.model.states import ENDED, After, ClaimState, Kind, Reason, State, job_state
 from dibs.model.text.units import parse_duration, parse_size
 
@@ -145,9 +145,10 @@ class FakeSite:
             del self.jobs[name], self.names[job_id]
             raise
 
-    def wish(self, name, kind, state, user="ada", priority=0, group=None, **needs):
+    def wish(self, name, kind, state, user="ada", priority=0, group=None, alone=False, **needs):
+        """With `alone`, the claim has no CPU and no worker, and `needs` names only site resources."""
         self.names[claim_id := len(self.names) + 1] = name
-        shape = replace(parse_shape(Needs(**needs)), user=user)
+        shape = replace(parse_shape(Needs(**needs), Shape(()) if alone else ONE_CPU), user=user)
         return Claim(claim_id, kind, user, shape, state, self.now, priority=priority, group=group)
 
     def lease(self, name, ttl="2m", wait=False, fill=False, **options):

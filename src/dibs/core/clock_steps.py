@@ -7,7 +7,8 @@ and a booking for 14:00 is still for 14:00. Cron schedules and the times of `--a
 
 from msgspec.structs import replace
 
-from dibs.model.records import Changes, Claim, Snapshot, TaskRange
+from dibs.model.records import Attempt, Changes, Claim, Snapshot, TaskRange
+from dibs.model.resources import is_named
 from dibs.model.states import ClaimState, Kind, State
 from dibs.model.text.timestamps import next_firing
 from dibs.model.text.units import MINUTE
@@ -20,14 +21,16 @@ def shift_times(snapshot: Snapshot, step_ms: int, now: int) -> Changes:
     def moved(moment: int | None) -> int | None:
         return moment and moment + step_ms
 
-    bookings: dict[str | None, list[Claim]] = {}
+    bookings: dict[tuple[str, str | None], list[Claim]] = {}
     for claim in snapshot.claims:
         if claim.kind is not Kind.LEASE and not claim.holds_capacity:
-            bookings.setdefault(claim.worker, []).append(claim)
+            for place in _places(claim):
+                bookings.setdefault(place, []).append(claim)
 
-    def meets_a_booking(worker: str | None, end: int) -> bool:
+    def meets_a_booking(holder: Attempt | Claim, end: int) -> bool:
         """Whether the jump moves this end past the start of a booking, which must then go first."""
-        return any(end <= booking.start < end + step_ms for booking in bookings.get(worker, ()))
+        starts = (booking.start for place in _places(holder) for booking in bookings.get(place, ()))
+        return any(end <= start < end + step_ms for start in starts)
 
     running = {}
     for job in snapshot.jobs:
@@ -43,12 +46,12 @@ def shift_times(snapshot: Snapshot, step_ms: int, now: int) -> Changes:
     for attempt in snapshot.attempts:
         spec = running.get(attempt.heir or attempt.key[:2])
         if spec and attempt.started_at and not attempt.claim:
-            attempt.yields |= meets_a_booking(attempt.worker, attempt.started_at + spec.claim_ms)
+            attempt.yields |= meets_a_booking(attempt, attempt.started_at + spec.claim_ms)
         attempt.started_at, attempt.staged_at = moved(attempt.started_at), moved(attempt.staged_at)
         attempt.stop_at, changes.attempts[attempt.key] = moved(attempt.stop_at), attempt
     for claim in snapshot.claims:
         if claim.kind is Kind.LEASE:
-            claim.yields |= meets_a_booking(claim.worker, claim.end)
+            claim.yields |= meets_a_booking(claim, claim.end)
             claim.start, claim.end = moved(claim.start) or 0, moved(claim.end) or 0
             claim.created_at += step_ms
         if claim.kind is Kind.LEASE or claim.state is ClaimState.TENTATIVE:
@@ -65,6 +68,11 @@ def shift_times(snapshot: Snapshot, step_ms: int, now: int) -> Changes:
     ]
     changes.allocations.update((one.name, one) for one in snapshot.allocations)
     return changes
+
+
+def _places(holder: Attempt | Claim) -> list[tuple[str, str | None]]:
+    """Names the holder's worker, and its named resources, since those may belong to the whole site."""
+    return [("worker", holder.worker), *(("resource", name) for name, _ in holder.grant if is_named(name))]
 
 
 def _wake_at(task_range: TaskRange, step_ms: int, now: int) -> int | None:

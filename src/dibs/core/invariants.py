@@ -6,17 +6,19 @@ The checks are slow: use them in tests and simulations.
 from collections import Counter, defaultdict
 from itertools import pairwise
 
+from dibs.core.claims.timeline import Timeline
 from dibs.core.queue.fair_share import Share
 from dibs.core.scheduler import Scheduler
 from dibs.core.workers.capacity import take, with_freed
 from dibs.core.workers.worker import ActiveAttempt
 from dibs.model.records import TaskRange
 from dibs.model.states import State
+from dibs.model.text.timestamps import NEVER
 
 
 def check(core: Scheduler) -> None:
     _check_capacity(core)
-    assert min(core.fleet.pools.free.values(), default=0) >= 0, "a pool is overcommitted"
+    _check_pools(core)
     _check_jobs(core)
     _check_queue(core)
     _check_shares(core)
@@ -26,7 +28,7 @@ def _check_capacity(core: Scheduler) -> None:
     for worker in (*core.fleet.workers.values(), *core.claims.open.values()):
         free = dict(worker.total)
         for run in worker.runs.values():
-            take(free, run.grant)
+            take(free, worker.taken_by(run))
             assert run.task_range.state is State.RUNNING and (
                 run.is_claim or core.runs.by_range[run.task_range] is run
             )
@@ -39,11 +41,30 @@ def _check_capacity(core: Scheduler) -> None:
             assert run.task_range.spec.shape.staged_on == (worker.name if ready else None)
 
 
+def _check_pools(core: Scheduler) -> None:
+    pools, claims = core.fleet.pools, core.claims
+    if not pools.total:
+        return
+    runs = [run for worker in core.fleet.workers.values() for run in worker.runs.values()]
+    holders = {run for run in runs if pools.pooled(run.grant)}
+    holders |= {inner.parent_claim for inner in pools.open.values() if inner.parent_claim}
+    assert holders == set(pools.runs.values()), "the pools have lost count of their holders"
+    assert with_freed(pools.free, map(pools.taken_by, holders)) == pools.total, "the pools have lost count"
+    assert min(pools.free.values()) >= 0, "a pool is overcommitted"
+    for run in runs:
+        inner = pools.open.get(run.task_range.spec.claim or 0)
+        assert run.drawn_from is inner and (not inner or inner.runs[run.attempt.key] is run)
+    booked = (one for one in claims.live.values() if one.counts and one.id not in claims.open)
+    assert set(pools.calendar) == {one for one in booked if pools.pooled(one.grant)}
+    promised = Timeline(pools).capacity(core.context.now, NEVER)
+    assert min(promised.values()) >= 0, f"a pool is promised beyond its size: {promised}"
+
+
 def _check_shares(core: Scheduler) -> None:
     shares, claims = core.shares, core.claims
     runs: dict[Share, set[ActiveAttempt]] = defaultdict(set)
     bookings: dict[Share, set[int]] = defaultdict(set)
-    for worker in core.fleet.workers.values():
+    for worker in (*core.fleet.workers.values(), core.fleet.pools):
         for run in worker.runs.values():
             claim = claims.live[run.task_range.job] if run.is_claim else None
             owner = claim or run.task_range.spec

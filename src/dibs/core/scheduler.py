@@ -63,8 +63,8 @@ class Scheduler:
         self.policy = policy = _with_lifted_caps(policy, snapshot) if snapshot else policy
         self.context = context = EventContext(now)
         self.fleet = fleet = Fleet(policy)
-        self.queue = queue = Queue(context)
-        self.tasks = tasks = Tasks(context, queue)
+        self.queue = queue = Queue(context, fleet.pools.names)
+        self.tasks = tasks = Tasks(context, queue, fleet.pools.open)
         self.shares = shares = Shares(context, policy, fleet)
         self.user_limits = user_limits = UserLimits(policy, fleet, shares)
         self.ranking = Ranking(context, queue, shares, policy)
@@ -163,6 +163,8 @@ class Scheduler:
                 f"its client was silent for {format_duration(silence_ms)}, as when it is suspended or killed"
             )
             self.commands.cancel_unasked(Target(job), "job.abandon", cause)
+        if self._bookings.pools_unchecked:
+            self._bookings.refit_pools()
         self._bookings.avoid_closed_gpus()
         # Each of these can end tasks that the next must follow up.
         self.claims.open_and_expire()
@@ -336,7 +338,10 @@ class Scheduler:
         self._deduplication.load(snapshot.jobs)
         self.prepare_placement.load()
         self._membership.load()
-        for worker in self.fleet.workers.values():
+        for booking, inner in self.fleet.pools.open.items():
+            for run in inner.runs.values():
+                self.runs.deadlines.follow_claim(run, self.claims.live[booking].end)
+        for worker in (*self.fleet.workers.values(), self.fleet.pools):
             self.runs.deadlines.review(worker)
         # When each lane last moved is not stored. A restart must not wipe out how long it has stalled.
         for lane in sorted(self.queue.lanes.values(), key=lambda lane: lane.age):

@@ -263,7 +263,7 @@ class Attempt(Struct, eq=False, gc=False):
 
 
 class Claim(Struct, eq=False, omit_defaults=True):
-    """A lease, booking or downtime: amounts on one worker over [start, end)."""
+    """A lease, booking or downtime: amounts on one worker, or of the site's pools, over [start, end)."""
 
     id: int
     kind: Kind
@@ -306,6 +306,8 @@ class Claim(Struct, eq=False, omit_defaults=True):
     """The group whose quota and share the claim counts against."""
     reason: Reason | None = None
     """`idle` for a lease that was ended because its GPUs were idle."""
+    held_for: tuple[int, ...] = ()
+    """The bookings of the workflow steps for which this one holds site resources. It ends with the last."""
     limit_ms: int | None = None
     """The time limit of the shell that a lease is for. The lease lasts only a little longer."""
 
@@ -318,6 +320,10 @@ class Claim(Struct, eq=False, omit_defaults=True):
     def recurs(self) -> bool:
         """Whether the claim is one occurrence of a recurring booking."""
         return self.series is not None and not (self.step or self.joint)
+
+
+SITE_POOLS = "(site)"
+"""Stands in for the worker of a booking that holds only site resources. No real worker has such a name."""
 
 
 def proxy_name(site: str, worker: str, claim: int) -> str:

@@ -9,9 +9,11 @@ from dibs.core import events
 from dibs.core.scheduler import Scheduler
 from dibs.model.errors import DibsError
 from dibs.model.protocol.worker_messages import Report
+from dibs.model.records import SITE_POOLS
 from dibs.model.states import ENDED, Kind
 from dibs.store.db.connect import open_database
 from dibs.store.store import Store
+from tests.core.claims.test_pools import extend, resize
 from tests.core.test_properties import USERS, Storm
 from tests.support.tiers import by_tier
 
@@ -26,15 +28,19 @@ class ClaimStorm(Storm):
         held = [claim for claim in self.claims.values() if claim.holds_capacity]
         for holder in (*held, *(attempt for attempt in self.live.values() if attempt.claim is None)):
             used.update({(holder.worker, name): amount for name, amount in holder.grant})
-        assert all(amount <= self.core.fleet.workers[w].total[name] for (w, name), amount in used.items())
+        places = self.core.fleet.workers | {SITE_POOLS: self.core.fleet.pools}
+        assert all(amount <= places[w].total[name] for (w, name), amount in used.items())
         return effects
 
     def advance(self, duration):
         self.pass_time(self.rng.choice(["1s", "5m", "40m"]))
 
+    def claim_needs(self):
+        pick = self.rng.choice
+        return {"cpu": pick([1, 2, 4]), "gpu": pick([0, 0, 1, 0.5]), "user": pick(USERS)}
+
     def claim_step(self):
-        pick, name = self.rng.choice, f"c{len(self.names)}"
-        needs = {"cpu": pick([1, 2, 4]), "gpu": pick([0, 0, 1, 0.5]), "user": pick(USERS)}
+        pick, name, needs = self.rng.choice, f"c{len(self.names)}", self.claim_needs()
         live = [name for name, claim in self.claims.items() if claim.ended_at is None]
         with suppress(DibsError):
             match pick(["book"] * 3 + ["lease", "down"] + ["inside", "inside", "renew", "end"] * bool(live)):
@@ -46,7 +52,9 @@ class ClaimStorm(Storm):
                         name, "20m", "30m", kind=Kind.DOWNTIME, require=["name=w0"], preempt=True, admin=True
                     )
                 case "lease":
-                    self.lease(name, pick(["10m", "3h"]), wait=pick([True, False]), **needs)
+                    self.lease(
+                        name, pick(["10m", "3h"]), wait=pick([True, False]), **needs | {"alone": False}
+                    )
                 case "inside":
                     inside = pick(live)
                     self.submit(name, 2, inside=inside, user=self.claims[inside].user, grace="10s", retries=1)
@@ -68,12 +76,64 @@ class ClaimStorm(Storm):
             self.apply(events.Joined(worker.machine, Report(self.now, running)))
 
 
+class PoolStorm(ClaimStorm):
+    """Half of all that is asked for needs the site's pools, and bookings are also changed."""
+
+    def __init__(self, seed, store):
+        super().__init__(seed, store, pools=(("licence", 4), ("scratch", 3)))
+
+    def apply(self, event):
+        effects = super().apply(event)
+        held = {claim.id: claim for claim in self.claims.values() if claim.holds_capacity}
+        used = {None: Counter()} | {claim: Counter() for claim in held}
+        for claim in held.values():
+            used[None].update(dict(claim.grant))
+        for attempt in self.live.values():
+            claim = attempt.claim or self.task_ranges[attempt.job, attempt.position + 1].spec.claim
+            used[claim].update(dict(attempt.grant))
+        for claim, amounts in used.items():
+            sizes = dict(held[claim].grant if claim else self.policy.pools)
+            assert all(amounts[name] <= sizes.get(name, 0) for name in ("licence", "scratch"))
+        return effects
+
+    def pooled(self):
+        return self.rng.choice(
+            [{"licence": 1}, {"licence": "1..3"}, {"licence": 2, "scratch": 1}, {"scratch": 2}]
+        )
+
+    def options(self):
+        return super().options() | self.rng.choice([{}, {"resource": self.pooled()}])
+
+    def claim_needs(self):
+        alone = {"alone": True, "resource": self.pooled(), "user": self.rng.choice(USERS)}
+        beside = super().claim_needs()
+        return self.rng.choice([alone, alone, beside, beside | {"resource": self.pooled()}])
+
+    def claim_step(self):
+        pick = self.rng.choice
+        live = [name for name, one in self.claims.items() if one.kind is Kind.BOOKING and not one.ended_at]
+        if not live or self.rng.random() < 0.6:
+            super().claim_step()
+            return
+        name = pick(live)
+        options = self.options() | {"inside": name, "user": self.claims[name].user}
+        with suppress(DibsError):
+            match pick(["submit", "submit", "submit", "extend", "resize"]):
+                case "submit":
+                    self.submit(f"c{len(self.names)}", **options | {"service": False, "cron": None})
+                case "extend":
+                    extend(self, name, "1h")
+                case "resize":
+                    resize(self, name, resource=self.pooled())
+
+
 @pytest.mark.parametrize("seed", range(by_tier(check=5, test=8, soak=60)))
-def test_every_confirmed_booking_opens_on_time_and_nothing_is_overcommitted(seed, tmp_path):
+@pytest.mark.parametrize("storm", [ClaimStorm, PoolStorm])
+def test_every_confirmed_booking_opens_on_time_and_nothing_is_overcommitted(storm, seed, tmp_path):
     store = Store(open_database(str(tmp_path / "dibs.db")))
     with store.transaction():
         ClaimStorm.opened_at = {}
-        site = ClaimStorm(seed, store)
+        site = storm(seed, store)
         for step in range(120):
             site.claim_step() if site.rng.random() < 0.3 else site.step()
             site.pass_time("0s")

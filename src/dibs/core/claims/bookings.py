@@ -5,7 +5,8 @@ worker has capacity, the booking waits for a lost worker, and otherwise ends as 
 notified either way. `planner.py` finds the places.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -13,12 +14,12 @@ from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.planner import Planner
 from dibs.core.claims.timeline import Timeline
 from dibs.core.events import Book, EventContext
-from dibs.core.workers.capacity import Capacity, lacking
+from dibs.core.workers.capacity import Capacity, exceeded, lacking, times, with_freed
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.gpu_access import Consider
 from dibs.core.workers.worker import WorkerState
 from dibs.model.records import Claim
-from dibs.model.resources import device_ids
+from dibs.model.resources import describe, device_ids, is_named
 from dibs.model.states import LIVE_CLAIM, ClaimState, Kind
 from dibs.model.text.timestamps import NEVER
 
@@ -35,20 +36,22 @@ class Bookings:
         self._context = context
         self._fleet = fleet
         self._claims = claims
+        self.pools_unchecked = True
+        """Whether `refit_pools` has yet to run. A change to the pools' sizes makes a new scheduler."""
 
     def book(self, plan: Book) -> None:
         for claim in filter(None, map(self._claims.live.get, plan.replaced)):
             self._claims.end(claim, ClaimState.RELEASED)
         displaced = set(plan.displaced)
         for new in plan.bookings if displaced else ():
-            worker = self._claims.worker_of(new)
-            for run in [
-                run for run in worker.runs.values() if run.task_range.job in displaced and not run.is_claim
-            ]:
+            places = self._claims.places_of(new)
+            runs = (run for place in places for run in place.runs.values())
+            for run in [run for run in runs if run.task_range.job in displaced and not run.is_claim]:
                 run.attempt.yields = True
                 self._context.changes.attempts[run.attempt.key] = run.attempt
             for other in [self._claims.live[claim] for claim in plan.displaced if claim in self._claims.live]:
-                if other.worker == new.worker and other.start < new.end and new.start < other.end:
+                shared = not set(places).isdisjoint(self._claims.places_of(other))
+                if shared and other.start < new.end and new.start < other.end:
                     self._displace(other, new)
         for new in plan.bookings:
             if new.id in self._claims.open:
@@ -81,7 +84,8 @@ class Bookings:
             claim.end = end
             parent_claim.task_range.spec = self._claims.spec(claim)
             parent_claim.ends_at = parent_claim.end_under(parent_claim.task_range.spec)
-            self._fleet.touch(parent_claim.worker)
+            for place in self._claims.places_of(claim):
+                self._fleet.touch(place)
             self._claims.note_new_end(claim)
         else:
             self._claims.unschedule(claim)
@@ -107,19 +111,71 @@ class Bookings:
         known &= all(_matches(worker, booking) for booking in worker.calendar)
         if known and min(self._unclaimed(worker, 0, NEVER).values()) >= 0:
             return
+        for booking in self._misfits(worker):
+            self._give_up(booking, f"{worker.name} no longer has the capacity for it")
+
+    def _misfits(self, worker: WorkerState) -> Iterator[Claim]:
+        """Yields the bookings that do not fit beside those that were made before them. Each must then go."""
         bookings, misfits = sorted(worker.calendar, key=lambda booking: booking.id), []
         for booking in bookings:
             self._claims.unschedule(booking)
         for booking in bookings:
-            if not _matches(worker, booking) or lacking(
-                self._unclaimed(worker, booking.start, booking.end), booking.grant
-            ):
+            unclaimed = self._unclaimed(worker, booking.start, booking.end)
+            if worker is self._fleet.pools:
+                fits = not exceeded(unclaimed, booking.grant)
+            else:
+                fits = _matches(worker, booking) and not lacking(unclaimed, booking.grant)
+            if not fits:
                 misfits.append(booking)
             else:
                 self._claims.schedule(booking)
         for booking in misfits:
             self._claims.schedule(booking)
-            self._give_up(booking, f"{worker.name} no longer has the capacity for it")
+            yield booking
+
+    def refit_pools(self) -> None:
+        """Ends the bookings for which the settings have left too little of a pool, and tells their owners.
+
+        An open claim keeps what it has. Its owner is told too.
+        """
+        self.pools_unchecked, claims, pools = False, self._claims, self._fleet.pools
+        for claim in [one for one in claims.live.values() if one.counts and one.state in LIVE_CLAIM]:
+            named = [name for name, _ in claim.grant if is_named(name)]
+            if gone := [name for name in named if name not in claims.worker_of(claim).total]:
+                self._lose_pool(claim, f"the site no longer has {gone[0]}")
+        if pools.total and (short := _negative(self._unclaimed(pools, 0, NEVER))):
+            self._shrink_pools(short)
+        self._warn_of_delays()
+
+    def _shrink_pools(self, short: list[str]) -> None:
+        claims, pools = self._claims, self._fleet.pools
+        opened = [claims.live[run.task_range.job] for run in pools.runs.values() if run.is_claim]
+        over = _negative(with_freed(pools.total, (times(claim.grant, -1) for claim in opened)))
+        for claim in chain(opened, self._misfits(pools)):
+            names = [
+                name for name, _ in claim.grant if name in short and (name in over or claim not in opened)
+            ]
+            if names and claim.state in LIVE_CLAIM:
+                self._lose_pool(claim, f"the site now has only {describe(names[0], pools.total[names[0]])}")
+
+    def _lose_pool(self, claim: Claim, cause: str) -> None:
+        if claim.id in self._claims.open:
+            self._claims.notify_owner(claim, f"{cause}, but it stays open")
+        else:
+            self._claims.notify_owner(claim, cause)
+            self._claims.end(claim, ClaimState.DISPLACED)
+
+    def _warn_of_delays(self) -> None:
+        """Tells the owners of the bookings that must wait for jobs which started in a larger pool."""
+        pools, now = self._fleet.pools, self._context.now
+        if not pools.calendar:
+            return
+        timeline = Timeline(pools, lambda run: 0 if run.flexible else run.ends_at)
+        for booking in pools.calendar:
+            short = _negative(timeline.capacity(max(now, booking.start), booking.end))
+            for name in [name for name, _ in booking.grant if name in short][:1]:
+                note = f"running jobs hold too much of {name} for its size, so it may open late"
+                self._claims.notify_owner(booking, note)
 
     def move_off_lost_worker(self, worker: WorkerState) -> None:
         """Moves the bookings of a lost worker. Those that cannot move stay, in case the worker returns."""
@@ -184,6 +240,10 @@ class Bookings:
     def _unclaimed(self, worker: WorkerState, start: int, end: int) -> Capacity:
         timeline = Timeline(worker, lambda run: run.ends_at if run.is_claim else 0)
         return timeline.capacity(max(start, self._context.now), end)
+
+
+def _negative(capacity: Capacity) -> list[str]:
+    return [name for name, amount in capacity.items() if amount < 0]
 
 
 def _matches(worker: WorkerState, booking: Claim) -> bool:

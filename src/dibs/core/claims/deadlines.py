@@ -26,7 +26,7 @@ class Deadlines:
         """The open claims whose deadlines have changed. `Claims` reads and clears this."""
 
     def review(self, worker: WorkerState) -> None:
-        """Sets the deadlines on one worker.
+        """Sets the deadlines on one worker, or those for the site's pools.
 
         The oldest flexible attempts stay longest, and preemptible ones outside a guarantee least.
         """
@@ -36,6 +36,7 @@ class Deadlines:
         if not (flexible := [run for run in worker.runs.values() if run.flexible]):
             return
         timeline = Timeline(worker, lambda run: 0 if run.flexible else run.ends_at)
+        pooled = worker is self._fleet.pools
         for run in sorted(
             flexible,
             key=lambda run: (run.task_range.spec.preemptible, not run.guaranteed, run.attempt.started_at),
@@ -51,12 +52,33 @@ class Deadlines:
                 deadline = NEVER
             # An attempt that is already due keeps its deadline, which would otherwise move along with the
             # clock.
-            if deadline != run.deadline and not run.deadline <= deadline <= self._context.now:
-                self.set(run, deadline)
-                self._fleet.touch(worker)
+            before = run.pool_deadline if pooled else run.worker_deadline
+            if deadline != before and not before <= deadline <= self._context.now:
+                self.set(run, deadline, pooled)
+                self._fleet.touch(run.worker)
 
-    def set(self, run: ActiveAttempt, deadline: int) -> None:
-        run.deadline = deadline
+    def review_for(self, run: ActiveAttempt) -> None:
+        """Sets the deadlines wherever a flexible attempt holds capacity."""
+        for place in self._fleet.places(run.worker, run.grant):
+            self.review(place)
+
+    def follow_claim(self, run: ActiveAttempt, end: int) -> None:
+        """Gives an attempt the end of the claim that it runs in or draws from."""
+        if end == (run.pool_deadline if run.drawn_from else run.worker_deadline):
+            return
+        self.set(run, end, pooled=bool(run.drawn_from))
+        if run.drawn_from:
+            self._fleet.touch(run.worker)
+            # A booking of its worker may now count on this end, even if the pool booking is extended.
+            if end < run.own_end(run.task_range.spec) and not run.attempt.yields:
+                run.attempt.yields, self._context.changes.attempts[run.attempt.key] = True, run.attempt
+
+    def set(self, run: ActiveAttempt, deadline: int, pooled: bool = False) -> None:
+        if pooled:
+            run.pool_deadline = deadline
+        else:
+            run.worker_deadline = deadline
+        run.deadline = deadline = min(run.worker_deadline, run.pool_deadline)
         run.ends_at = run.end_under(run.task_range.spec)
         if run.is_claim:
             self.moved_claims[run.task_range.job] = None

@@ -9,6 +9,7 @@ A lease at a peer has been granted there, and opens here on a proxy worker.
 
 from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.offers import Offer, offers
+from dibs.core.claims.timeline import needed_ms, unbooked
 from dibs.core.events import EventContext, Renew, TakeLease
 from dibs.core.jobs.admission import Admission
 from dibs.core.jobs.user_limits import UserLimits
@@ -60,7 +61,7 @@ class Leases:
         lease.shape = self._limits.with_memory(lease.shape, lease.user, lease.group)
         self._admission.check_needs(spec := self._claims.spec(lease))
         _, rest = self._quotas.kept_from(spec)
-        caps = tightest((self._shares.quota_left(spec, now), rest, self._fleet.pools.free))
+        caps = tightest((self._shares.quota_left(spec, now), rest))
         self._guarantees.refresh()
 
         def caps_on(worker: WorkerState) -> Capacity:
@@ -97,8 +98,14 @@ class Leases:
             return (
                 f"the rest of group {lease.group}'s quota is kept for {self._claims.named([first.head.job])}"
             )
-        for name in exceeded(self._fleet.pools.free, shape.least):
-            return f"the site has {describe(name, max(0, self._fleet.pools.free[name]))} free"
+        pools = self._fleet.pools
+        for name in exceeded(pools.free, shape.least):
+            return f"the site has {describe(name, max(0, pools.free[name]))} free"
+        for name in exceeded(unbooked(pools, needed_ms(spec), now), shape.least):
+            ids = [
+                one.id for one in pools.calendar.during(now, now + needed_ms(spec)) if name in dict(one.grant)
+            ]
+            return f"what is free of {name} is set aside for {self._claims.named(ids)}"
         if not self._fleet.least_grant(shape):
             return f"no worker that could hold it runs {lease.user}'s jobs"
         for worker in self._fleet.with_capacity(shape):
@@ -110,7 +117,12 @@ class Leases:
                 return f"what is free on {worker.name} is set aside for {holder}"
         for claim in map(self._claims.live.__getitem__, self._claims.open):
             inner = self._claims.open[claim.id]
-            if claim.user == lease.user and claim.counts and inner.fit(shape, inner.free):
+            if (
+                claim.user == lease.user
+                and claim.counts
+                and claim.shape.needs_worker
+                and inner.fit(shape, inner.free)
+            ):
                 return (
                     f"the capacity is in your own {claim.kind} {claim.id}, "
                     f"which jobs enter with --{claim.kind}"

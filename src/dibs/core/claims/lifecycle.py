@@ -28,7 +28,7 @@ from dibs.core.workers.capacity import Capacity, exceeded, give, lacking, take
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import CLOSING, ActiveAttempt, WorkerState
 from dibs.model.policy import Policy
-from dibs.model.records import Attempt, Claim, Outcome, SchedulingSpec, TaskRange, WorkerInfo
+from dibs.model.records import SITE_POOLS, Attempt, Claim, Outcome, SchedulingSpec, TaskRange, WorkerInfo
 from dibs.model.resources import Amounts, Shape
 from dibs.model.states import ENDED, LIVE_CLAIM, ClaimState, Kind, Reason, State
 from dibs.model.text.escaping import listed
@@ -80,6 +80,8 @@ class Claims:
         """The open claims that are not leases."""
         self._ending: dict[int, None] = {}
         """The claims that have ended, and wait for their tasks to go."""
+        self._pools_version = 0
+        """The version of the site's pools at which their deadlines were last set."""
         self._lease_reviews = DueTimes[int]()
         """When each lease must next be looked at. A site may have thousands, so events do not visit all."""
         self.proxies: dict[str, WorkerState] = {}
@@ -127,12 +129,16 @@ class Claims:
     def worker_of(self, claim: Claim) -> WorkerState:
         name = claim.worker or ""
         if claim.site is None:
-            return self._fleet.workers[name]
+            return self._fleet.pools if name == SITE_POOLS else self._fleet.workers[name]
         if name not in self.proxies:
             labels = claim.labels if claim.worker_labels is None else claim.worker_labels
             proxy = self.proxies[name] = WorkerState(WorkerInfo(name, (), claim.devices, labels=labels))
             proxy.total, proxy.free, proxy.online = dict(claim.grant), dict(claim.grant), True
         return self.proxies[name]
+
+    def places_of(self, claim: Claim) -> tuple[WorkerState, ...]:
+        """Returns the places whose calendars list a booking: its worker, the site's pools, or both."""
+        return self._fleet.places(self.worker_of(claim), claim.grant)
 
     def spec(self, claim: Claim) -> SchedulingSpec:
         lease = claim.kind is Kind.LEASE
@@ -191,18 +197,20 @@ class Claims:
         self.activate(lease)
 
     def schedule(self, booking: Claim) -> None:
-        self.worker_of(booking).calendar.add(booking)
+        for place in self.places_of(booking):
+            place.calendar.add(booking)
+            self._fleet.touch(place)
         self._shares.add_booking(booking)
-        self._fleet.touch(self.worker_of(booking))
         if booking.state is ClaimState.TENTATIVE:
             self._tentative[booking.id] = None
         else:
             heappush(self._starts, (booking.start, booking.id))
 
     def unschedule(self, booking: Claim) -> None:
-        self.worker_of(booking).calendar.drop(booking)
+        for place in self.places_of(booking):
+            place.calendar.drop(booking)
+            self._fleet.touch(place)
         self._shares.drop_booking(booking)
-        self._fleet.touch(self.worker_of(booking))
         self._due.pop(booking.id, None)
         self._tentative.pop(booking.id, None)
         self.proxies.pop(booking.worker or "", None)
@@ -237,10 +245,13 @@ class Claims:
         if claim.kind is not Kind.LEASE:
             self.open_bookings[claim.id] = None
         self._fleet.claim(parent_claim)
+        if worker is self._fleet.pools:
+            self._fleet.pools.open[claim.id] = self.open[claim.id]
+            self._tasks.join_ordinary_queue(claim.id)
         if claim.counts:
             self._shares.hold(parent_claim, loading)
         if claim.yields and not loading:
-            self._runs.deadlines.review(worker)
+            self._runs.deadlines.review_for(parent_claim)
 
     def regrant(self, claim: Claim, shape: Shape, grant: Amounts) -> None:
         """Gives an open booking another grant, in which the tasks that run there must fit."""
@@ -261,7 +272,8 @@ class Claims:
             dict(grant),
         )
         for run in inner.runs.values():
-            take(inner.free, run.grant)
+            take(inner.free, inner.taken_by(run))
+        self._fleet.touch(inner)
 
     def release_finished_steps(self) -> None:
         """Releases each booking for a workflow step, or lease for a job, whose last task has just ended."""
@@ -271,9 +283,15 @@ class Claims:
             if task_range.state in ENDED
         )
         for claim in filter(None, map(self.live.get, dict.fromkeys(filter(None, ended)))):
-            if claim.step and not any(self._tasks.in_claim(claim.id)):
+            if claim.step and not (claim.held_for or any(self._tasks.in_claim(claim.id))):
                 claim.note = "its job ended" if claim.kind is Kind.LEASE else "its step ended"
                 self.end(claim, ClaimState.RELEASED)
+        changed = self._context.changes.claims.values()
+        if gone := {claim.id for claim in changed if claim.step and claim.id not in self.live}:
+            for hold in [one for one in self.live.values() if not gone.isdisjoint(one.held_for)]:
+                if hold.state in LIVE_CLAIM and self.live.keys().isdisjoint(hold.held_for):
+                    hold.note = "its steps ended"
+                    self.end(hold, ClaimState.RELEASED)
 
     def awaited(self, claim: int) -> bool:
         """Whether a task that was submitted to the claim has yet to start. A held task does not count."""
@@ -326,6 +344,7 @@ class Claims:
         parent_claim = self.open.pop(claim.id).parent_claim
         assert parent_claim
         self.open_bookings.pop(claim.id, None)
+        self._fleet.pools.open.pop(claim.id, None)
         self._fleet.release(parent_claim)
         for run in staying:
             self._runs.move_out_of_claim(run, parent_claim.worker)
@@ -362,10 +381,9 @@ class Claims:
         parent_claim = run.worker.parent_claim
         if not parent_claim or run.attempt.stop or run.task_range.spec.claim is not None:
             return False
-        if any(
-            earmark.lane.spec.user != run.task_range.spec.user
-            for earmark in self._earmarks.get(parent_claim.worker, ())
-        ):
+        waiting = [earmark.lane for earmark in self._earmarks.get(parent_claim.worker, ())]
+        waiting += self._fleet.pools.first_lanes() if self._fleet.pools.pooled(run.grant) else []
+        if any(lane.spec.user != run.task_range.spec.user for lane in waiting):
             return False
         filled: Capacity = {}
         for other in run.worker.runs.values():
@@ -383,15 +401,17 @@ class Claims:
             or self._guarantees.concern(run.task_range.spec)
         ):
             return False
-        end = max(parent_claim.ends_at, self._context.now)
-        return (
-            Timeline(parent_claim.worker).holds_until(tuple(filled.items()), end)
-            > end + run.task_range.spec.grace_ms
+        end, grant = max(parent_claim.ends_at, self._context.now), tuple(filled.items())
+        return all(
+            Timeline(place).holds_until(grant, end) > end + run.task_range.spec.grace_ms
+            for place in self._fleet.places(parent_claim.worker, grant)
         )
 
     def _evict(self, run: ActiveAttempt) -> None:
         spec = run.task_range.spec
-        if spec.claim is not None:
+        # An attempt that only draws from its booking may instead be in the way of a booking of its worker.
+        displaced = run.drawn_from and run.worker_deadline < run.pool_deadline
+        if spec.claim is not None and not (displaced and self.live[spec.claim].state in LIVE_CLAIM):
             self._runs.stop(run, Reason.EXPIRED)
             return
         out_of_time = run.deadline <= self._context.now + spec.grace_ms
@@ -424,6 +444,9 @@ class Claims:
                 self._due[claim_id] = None
         for worker in list(self._fleet.placement_dirty):
             deadlines.review(worker)
+        if self._pools_version != self._fleet.pools.version:
+            self._pools_version = self._fleet.pools.version
+            deadlines.review(self._fleet.pools)
         leases = dict.fromkeys(self._lease_reviews.take_due(now)) | deadlines.moved_claims
         deadlines.moved_claims.clear()
         for claim_id in self.open_bookings | self._ending | leases | self._tentative:
@@ -433,23 +456,29 @@ class Claims:
             if claim.end <= now:
                 self.notify_owner(claim, "its time passed while the server or its worker was away")
                 self.end(claim, ClaimState.ENDED)
-            elif not ((worker := self.worker_of(claim)).lost or lacking(worker.free, claim.grant)):
+            elif self._can_open(claim):
                 self.unschedule(claim)
                 self.activate(claim)
         for run in deadlines.take_due():
             if not self._may_stay(run):
                 self._evict(run)
 
+    def _can_open(self, claim: Claim) -> bool:
+        worker, *pools = self.places_of(claim)
+        blocked = worker.lost or lacking(worker.free, claim.grant)
+        return not (blocked or any(exceeded(one.free, claim.grant) for one in pools))
+
     def _review(self, claim: Claim) -> None:
         now = self._context.now
         if (inner := self.open.get(claim.id)) and inner.parent_claim:
             # A claim whose last task has only just ended counts as used until now.
-            busy = bool(inner.runs or (self._policy.unused_booking_ms and self.awaited(claim.id)))
+            awaited = claim.held_for or (self._policy.unused_booking_ms and self.awaited(claim.id))
+            busy = bool(inner.runs or awaited)
             if busy or self._used_at[claim.id] == NEVER:
                 self._used_at[claim.id] = NEVER if busy else now
             for run in inner.runs.values():
-                if run.deadline != inner.parent_claim.ends_at:
-                    self._runs.deadlines.set(run, inner.parent_claim.ends_at)
+                if run.drawn_from or run.deadline != inner.parent_claim.ends_at:
+                    self._runs.deadlines.follow_claim(run, inner.parent_claim.ends_at)
         if claim.state not in LIVE_CLAIM:
             self._clean_up(claim)
         elif self._expires_at(claim) > now:

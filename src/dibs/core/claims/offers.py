@@ -38,18 +38,21 @@ def offers(
     now: int,
     fill: bool = False,
 ) -> list[Offer]:
-    found = []
+    found, pools = [], fleet.pools
+    pooled = {length_ms: unbooked(pools, length_ms, now) for length_ms in (spec.claim_ms, needed_ms(spec))}
     for worker in fleet.with_capacity(spec.shape):
         # An earmark of a lower priority would not hold a job back either.
         ahead = [earmark for earmark in earmarks.get(worker, ()) if earmark.goes_before(spec.priority)]
         caps = caps_on(worker)
-        for length_ms in (spec.claim_ms, needed_ms(spec)):
+        for length_ms, of_pools in pooled.items():
             capacity = within(usable_capacity(unbooked(worker, length_ms, now), ahead, spec, now), caps)
+            capacity = within(capacity, of_pools) if of_pools else capacity
             if grant := worker.fit(spec.shape, capacity):
                 grant = filled(grant, capacity) if fill else grant
                 until = now + spec.claim_ms
                 if yields := length_ms < spec.claim_ms:
-                    until = min(until, Timeline(worker).holds_until(grant, now))
+                    places = fleet.places(worker, grant)
+                    until = min(until, *(Timeline(place).holds_until(grant, now) for place in places))
                 rank = _rank(worker, capacity, grant, yields, spec.shape)
                 found.append(Offer(worker, capacity, grant, until, yields, rank))
                 break

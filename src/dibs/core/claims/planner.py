@@ -4,10 +4,12 @@ A booking counts on each attempt using its whole time limit, and on a preemptibl
 grace period. An attempt with no limit therefore blocks its capacity at every future time. The booking must
 also fit in its user's and group's quota, together with all else that they hold during its period. It must
 leave other groups their guarantees, and must not delay the earmarked start of a job that goes before it.
+What it needs of the site's pools must be free on their timeline as well.
 """
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -84,13 +86,16 @@ class Planner:
         self._provisional = self._planned.bookings
         self._booked: dict[Share, Calendar] = {}
         """Users' and groups' bookings with the provisional ones, kept for as long as there are such."""
+        self._pool_timelines: dict[tuple[int, ...], Timeline] = {}
+        """The pools' timelines of the latest search, since every worker has the same."""
 
     @contextmanager
     def pencil(self) -> Iterator[Callable[[Claim], None]]:
         """Yields a function that puts a booking on its calendar provisionally, until the block ends."""
 
         def add(booking: Claim) -> None:
-            self._fleet.workers[booking.worker or ""].calendar.add(booking)
+            for place in self._claims.places_of(booking):
+                place.calendar.add(booking)
             self._provisional.append(booking)
             for share in self._booked.keys() & self._limiting(booking):
                 self._booked[share].add(booking)
@@ -103,7 +108,8 @@ class Planner:
             self._planned.accounts.clear()
             while self._provisional:
                 booking = self._provisional.pop()
-                self._fleet.workers[booking.worker or ""].calendar.drop(booking)
+                for place in self._claims.places_of(booking):
+                    place.calendar.drop(booking)
 
     def find(
         self, request: Claim, asap: bool = False, preempt: bool = False, admin: bool = False
@@ -113,7 +119,7 @@ class Planner:
         A request that already has a grant keeps exactly that grant. With `preempt`, other work may be
         displaced.
         """
-        self._guaranteed_to = None
+        self._guaranteed_to, self._pool_timelines = None, {}
         if request.counts:
             group = self._shares.group_of(request.user, request.group)
             shape = (
@@ -133,6 +139,8 @@ class Planner:
             return SlotSearch(smaller)
         workers = (w for w in self._fleet.workers.values() if w.online and request.worker in (None, w.name))
         candidates = [w for w in workers if request.kind is Kind.DOWNTIME or not w.machine.drained]
+        if not request.shape.needs_worker:
+            candidates = [self._fleet.pools]
         if request.shape.prefer:
             candidates.sort(key=lambda worker: -worker.preference_score(request.shape))
         if found := self._earliest(request, candidates, asap, lambda worker: ()):
@@ -176,7 +184,11 @@ class Planner:
         if not before or before.worker != worker.name:
             return worker.fit(shape, capacity, gpus=self._gpus(request))
         if inner := self._claims.open.get(before.id):  # An open booking cannot wait for anything to stop.
-            capacity = within(capacity, with_freed(worker.free, [before.grant]))
+            for place in self._places(request, worker):
+                capacity = within(
+                    capacity,
+                    with_freed(place.free, [tuple(pair for pair in before.grant if pair[0] in place.free)]),
+                )
         return refit(worker, shape, capacity, before, inner, self._gpus(request))
 
     def _gpus(self, request: Claim) -> Consider:
@@ -187,7 +199,19 @@ class Planner:
         self, request: Claim, worker: WorkerState, ignored: Collection[int], until: int
     ) -> Timeline:
         """Returns a worker's timeline as the request sees it, which is right from its start until a time."""
+        timeline = self._own_timeline(request, worker, ignored, until)
+        for pools in self._places(request, worker)[1:]:
+            if (key := (until, *ignored)) not in self._pool_timelines:
+                self._pool_timelines[key] = self._own_timeline(request, pools, ignored, until)
+            timeline.limit_by(self._pool_timelines[key])
+        return timeline
 
+    def _places(self, request: Claim, worker: WorkerState) -> tuple[WorkerState, ...]:
+        return self._fleet.places(worker, request.grant or request.shape.amounts)
+
+    def _own_timeline(
+        self, request: Claim, worker: WorkerState, ignored: Collection[int], until: int
+    ) -> Timeline:
         def end_of(run: ActiveAttempt) -> int:
             if run.task_range.job == request.id:
                 return 0
@@ -200,7 +224,13 @@ class Planner:
         without = {claim for claim in booked if claim.id == request.id or claim.id in ignored}
         timeline = Timeline(worker, end_of, without, (request.start, until))
         for earmark in self._protected(request, worker):
-            if earmark.start == NEVER:
+            if worker is self._fleet.pools:
+                spec = earmark.lane.spec
+                period = (
+                    (0, NEVER) if earmark.start == NEVER else (earmark.start, earmark.start + needed_ms(spec))
+                )
+                timeline.reserve(self._fleet.pools.needed_by(spec), *period)
+            elif earmark.start == NEVER:
                 timeline.restrict(earmark.spare)
             else:
                 start = max(self._now, earmark.start)
@@ -217,12 +247,19 @@ class Planner:
         before = self._claims.live.get(request.id)
         if request.kind is Kind.DOWNTIME or (
             before
-            and before.worker == worker.name
+            and worker in self._claims.places_of(before)
             and before.start <= request.start
             and request.end <= before.end
             and request.shape in (before.shape, settled(before.shape, before.grant))
         ):
             return []
+        if worker is self._fleet.pools:
+            # A job can go to another worker, but not to another pool, so it also goes before its equals.
+            return [
+                earmark
+                for earmark in self._pool_earmarks
+                if earmark.goes_before(request.priority + (earmark.lane.spec.user == request.user))
+            ]
         return [
             earmark
             for earmark in self._earmarks.get(worker, ())
@@ -230,6 +267,17 @@ class Planner:
             and earmark.goes_before(request.priority + 1)
             and (earmark.lane.spec.priority > request.priority or earmark.lane.user_group != request.group)
         ]
+
+    @cached_property
+    def _pool_earmarks(self) -> list[Earmark]:
+        """When the first lane of each pool can have both its part of the pools and its earmarked worker."""
+        pools, earmarks = self._fleet.pools, []
+        starts = {one.lane: one.start for held in self._earmarks.values() for one in held}
+        for lane in pools.first_lanes():
+            after = max(self._now, starts.get(lane, 0))
+            found = after < NEVER and pools.first_gap(lane.spec, pools.timeline(self._now), after)
+            earmarks.append(Earmark(lane, lane.head.job, pools, -1, found[0] if found else NEVER, {}, []))
+        return earmarks
 
     def _slot(
         self, request: Claim, worker: WorkerState, timeline: Timeline, after: int, before: int
@@ -253,6 +301,8 @@ class Planner:
         return None
 
     def _reclaimable(self, request: Claim) -> Reclaimable | None:
+        if not request.shape.needs_worker:  # No pool can be guaranteed.
+            return None
         # A booking that exists is left out of its own account, so earlier answers do not hold for it.
         newest = self._provisional and request.id > self._provisional[-1].id
         planned = self._planned if newest and request.id not in self._claims.live else None
@@ -310,9 +360,8 @@ class Planner:
         """Returns the latest acceptable start. A booking for now may wait for the grace of what it stops."""
         if request.start > self._now or request.id in self._claims.live:
             return max(request.start, self._now)
-        leaving = (
-            run for run in worker.runs.values() if _gives_way(run, request) or run.task_range.job in ignored
-        )
+        runs = (run for place in self._places(request, worker) for run in place.runs.values())
+        leaving = (run for run in runs if _gives_way(run, request) or run.task_range.job in ignored)
         return self._now + max(map(self._grace_ms, leaving), default=0)
 
     def _grace_ms(self, run: ActiveAttempt) -> int:
@@ -355,7 +404,13 @@ class Planner:
             _shape_on(request, worker), worker.total, False, self._gpus(request)
         )
         short = {name for name, amount in needed or () if capacity[name] < amount}
+        places = self._places(request, worker)
+        holders = (
+            one for place in places for one in self._holders_at(request, place, short & {*place.total})
+        )
+        return [holder for holder in dict.fromkeys(holders) if holder[0] != request.id]
 
+    def _holders_at(self, request: Claim, worker: WorkerState, short: set[str]) -> list[tuple[int, int]]:
         def matters(grant: Amounts) -> bool:
             return not short.isdisjoint(name for name, _ in grant)
 
@@ -367,8 +422,7 @@ class Planner:
             (run.task_range.job, run.task_range.spec.priority) for run in runs if not _gives_way(run, request)
         ]
         # An earmark's job has not started, so it can be in the way but cannot be displaced.
-        holders += [(earmark.job, NEVER) for earmark in self._protected(request, worker) if short]
-        return [holder for holder in dict.fromkeys(holders) if holder[0] != request.id]
+        return holders + [(earmark.job, NEVER) for earmark in self._protected(request, worker) if short]
 
     def _displacing(self, request: Claim, candidates: list[WorkerState], admin: bool) -> SlotSearch:
         """Finds the place that displaces the fewest jobs and claims.

@@ -39,8 +39,8 @@ def jobs_left_out(
     smaller: WorkerState, inner: WorkerState | None, submitted: Iterable[TaskRange]
 ) -> list[int]:
     """Lists the jobs that run in a booking or wait for it, and would not fit if its inside were `smaller`."""
-    runs = list(inner.runs.values()) if inner else []
-    short = set(lacking(smaller.total, tuple(with_freed({}, (run.grant for run in runs)).items())))
-    jobs = [run.task_range.job for run in runs if short.intersection(dict(run.grant))]
-    jobs += [one.job for one in submitted if not smaller.could_hold(one.spec.shape)]
+    taken = {run: inner.taken_by(run) for run in inner.runs.values()} if inner else {}
+    short = set(lacking(smaller.total, tuple(with_freed({}, taken.values()).items())))
+    jobs = [run.task_range.job for run, grant in taken.items() if short.intersection(dict(grant))]
+    jobs += [one.job for one in submitted if smaller.could_hold(one.spec.shape) is None]
     return list(dict.fromkeys(jobs))

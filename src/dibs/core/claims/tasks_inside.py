@@ -1,7 +1,8 @@
 """Starts tasks inside open leases and bookings.
 
 The tasks that were submitted to a claim go first. While none of those waits, a booking also takes its owner's
-other queued tasks, so that booked capacity does not stand idle.
+other queued tasks, so that booked capacity does not stand idle. A pool booking has no worker on which to
+start anything, so `Placement` starts its tasks.
 """
 
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from dibs.core.queue.queue import Lane, Queue
 from dibs.core.queue.ranking import Ranking
 from dibs.core.workers.worker import WorkerState
 from dibs.model.records import Claim
+from dibs.model.resources import CPU
 from dibs.model.states import ClaimState, Kind
 
 
@@ -56,7 +58,12 @@ class ClaimTasks:
         With `may_yield`, that includes tasks that might have to be stopped when the booking ends.
         """
         for claim, inner in self._usable(self._claims.open_bookings):
-            if claim.kind is not Kind.BOOKING or claim.site or not self._queue.lanes:
+            if (
+                claim.kind is not Kind.BOOKING
+                or claim.site
+                or not self._queue.lanes
+                or CPU not in inner.total
+            ):
                 continue
             if not self._claims.awaited(claim.id):
                 while self._fill_one(claim, inner, may_yield):
@@ -71,7 +78,7 @@ class ClaimTasks:
         ):
             length_ms = needed_ms(lane.spec) if may_yield else lane.spec.claim_ms
             if (
-                not lane.spec.lease
+                not (lane.spec.lease or lane.spec.claim)
                 and lane.spec.nodes == 1
                 and lane.user_group == claim.group
                 and length_ms <= left_ms

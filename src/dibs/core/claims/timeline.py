@@ -88,6 +88,14 @@ class Timeline:
         """Limits what is free at every moment to this capacity."""
         self._free = np.minimum(self._free, self._row(tuple(capacity.items())))
 
+    def limit_by(self, other: "Timeline") -> None:
+        """Limits each resource at every moment to what another timeline has free of it."""
+        moments = np.union1d(self._moments, other._moments)
+        free, theirs = (one._free[one._moments.searchsorted(moments, "right") - 1] for one in (self, other))
+        columns = [self._names.index(name) for name in other._names]
+        free[:, columns] = np.minimum(free[:, columns], theirs)
+        self._moments, self._free = moments, free
+
     def earliest(
         self, shape: Shape, length_ms: int, after: int, before: int = NEVER, gpus: Consider = Consider.OPEN
     ) -> tuple[int, Capacity] | None:

@@ -13,7 +13,7 @@ from dibs.core.scheduler import Scheduler
 from dibs.core.workers.capacity import lacking, with_freed
 from dibs.core.workers.gpu_access import Consider
 from dibs.core.workers.worker import CLOSING, WorkerState
-from dibs.model.records import TaskRange
+from dibs.model.records import SchedulingSpec, TaskRange
 from dibs.model.resources import CPU, DISK, GPU, KIND, MEM, PEAK, Shape, describe
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import SECOND, WHOLE, format_duration, format_size
@@ -144,14 +144,7 @@ class Obstacles:
         self._why.add(f"kept out by {self._named(ids[:1])}", reason, ids, self._shorter(until))
 
     def _shorter(self, until: int) -> str | None:
-        """Returns a hint with a time limit under which the task would end by `until`, if there is one."""
-        # The limit is rounded down, which leaves the user time to type the command.
-        gap_ms = (until - self._now - self._spec.grace_ms) * 19 // 20
-        if gap_ms < SECOND or self._spec.lease:
-            return None
-        return (
-            f"It would start now after: dibs update {self._task_range.job} --time {format_duration(gap_ms)}"
-        )
+        return shorter_limit(self._task_range.job, self._spec, until - self._now)
 
     def _blocked_by_earmark(self, worker: WorkerState) -> bool:
         return any(earmark.lane is not self._lane for earmark in self._core.earmarks.get(worker, ()))
@@ -177,6 +170,15 @@ class Obstacles:
             self._why.hints.append(
                 "Submitted with --preemptible, it could use that capacity until it is needed."
             )
+
+
+def shorter_limit(job: int, spec: SchedulingSpec, gap_ms: int) -> str | None:
+    """Returns a hint with a time limit under which a task would end within the gap, if there is one."""
+    # The limit is rounded down, which leaves the user time to type the command.
+    limit_ms = (gap_ms - spec.grace_ms) * 19 // 20
+    if limit_ms < SECOND or spec.lease:
+        return None
+    return f"It would start now after: dibs update {job} --time {format_duration(limit_ms)}"
 
 
 def closed_gpus(why: Why, worker: WorkerState, shape: Shape) -> None:

@@ -9,6 +9,7 @@ from itertools import product
 from dibs.core.explain import start_estimate
 from dibs.core.explain.answer import Why, job_ids
 from dibs.core.explain.blockers import Obstacles, closed_gpus
+from dibs.core.explain.pools import short_of_pools
 from dibs.core.explain.selectors import accepted_workers
 from dibs.core.explain.sharing import SharingRules
 from dibs.core.explain.unschedulable import why_unschedulable
@@ -16,10 +17,10 @@ from dibs.core.jobs.retry_policy import SHORT_RUNS
 from dibs.core.jobs.tasks import needs_cache_key
 from dibs.core.queue.queue import Lane
 from dibs.core.scheduler import Scheduler
-from dibs.core.workers.capacity import lacking, times
+from dibs.core.workers.capacity import lacking
 from dibs.core.workers.worker import WorkerState
 from dibs.model.records import Claim, JobRecord, SchedulingSpec, TaskRange
-from dibs.model.resources import Shape, describe
+from dibs.model.resources import Shape
 from dibs.model.states import After, ClaimState, State
 from dibs.model.text.escaping import listed, plural
 from dibs.model.text.timestamps import NEVER
@@ -50,7 +51,7 @@ def explain(
         why.add("preparing", f"It is preparing on {core.runs.by_range[task_range].worker.name}.")
     elif run := core.runs.by_range.get(task_range):
         why.add("next", f"It has been sent to {run.worker.name}, and starts when a task there ends.")
-    elif task_range.spec.claim is not None:
+    elif task_range.spec.claim and core.fleet.confines(task_range.spec):
         _inside(why, core, core.claims.live[task_range.spec.claim], task_range.spec.shape, now)
     else:
         _Queued(why, core, task_range, now, admin).explain(offset, briefly)
@@ -236,21 +237,8 @@ class _Queued:
         return capped
 
     def _pools(self) -> bool:
-        core, needs = self._core, dict(times(self._spec.shape.amounts, self._spec.nodes))
-        over = core.quotas.exceeded_by(self._lane) if self._lane else []
-        short = False
-        for name in (name for name in over if name in core.fleet.pools.free):
-            left, first = max(0, core.fleet.pools.free[name]), core.quotas.pool_first(name)
-            runs = [run for worker in core.fleet.workers.values() for run in worker.runs.values()]
-            ids = job_ids([run for run in runs if name in dict(run.grant)])
-            reason = f"It needs {describe(name, needs[name])}, and the site has {left} free"
-            if left < needs[name]:
-                self._why.add(f"needs {name}", f"{reason}; the rest is held by {self._named(ids)}.", ids)
-            elif first and first is not self._lane:
-                ids = [first.head.job]
-                self._why.add(f"needs {name}", f"{reason}, which is kept for {self._named(ids)}.", ids)
-            short = True
-        return short
+        lane, job = self._lane, self._task_range.job
+        return lane is not None and short_of_pools(self._why, self._core, lane, job, self._now)
 
     def _order(self, ahead: list[tuple[TaskRange, int]]) -> None:
         groups: dict[str, list[tuple[TaskRange, int]]] = {}

@@ -9,7 +9,7 @@ from dibs.model.labels import APPTAINER, CONTAINER, condition
 from dibs.model.records import SchedulingSpec
 from dibs.model.resources import CPU, DISK, GPU, MEM, PEAK, Shape, describe
 from dibs.model.text.escaping import plural, quote_short
-from dibs.model.text.units import WHOLE, format_size
+from dibs.model.text.units import WHOLE, format_amount, format_size
 
 _WAIT = "--wait-for-worker to queue it until a suitable worker joins"
 _VALUES_SHOWN = 8
@@ -47,9 +47,12 @@ def why_unschedulable(spec: SchedulingSpec, fleet: Fleet) -> tuple[str, str] | N
     if not (workers := [w for w in workers if w.machine.kinds is None or shape.kind in w.machine.kinds]):
         what = f"the kind {shape.kind}" if shape.kind else "jobs that have no kind"
         return f"no worker that matches it accepts {what}", f"use {_WAIT}"
-    for name, most in fleet.pools.sizes.items():
+    for name, most in fleet.pools.total.items():
         if (needed := dict(shape.amounts).get(name, 0)) > most:
-            return f"it needs {describe(name, needed)}, and the site has {most}", "ask for less"
+            return (
+                f"it needs {describe(name, needed)}, and the site has {format_amount(name, most)}",
+                "ask for less",
+            )
     any_user = Shape(
         shape.amounts, shape.gpu, shape.gpu_mem_bytes, (), shape.all_cpu, device=shape.device, kind=shape.kind
     )

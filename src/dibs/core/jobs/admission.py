@@ -26,11 +26,11 @@ from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import ActiveAttempt
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError, error_context
 from dibs.model.policy import Policy, QueueLimits
-from dibs.model.records import JobRecord, SchedulingSpec, TaskRange, display_name
+from dibs.model.records import Claim, JobRecord, SchedulingSpec, TaskRange, display_name
 from dibs.model.resources import DEVICE, MEM, PEAK, Amounts, describe
 from dibs.model.states import LIVE_CLAIM, Kind, Reason
 from dibs.model.text.timestamps import NEVER
-from dibs.model.text.units import format_duration
+from dibs.model.text.units import format_amount, format_duration
 
 
 class Admission:
@@ -108,8 +108,7 @@ class Admission:
         self, spec: SchedulingSpec, wait_for_worker: bool = False, may_borrow: bool = True
     ) -> None:
         """Refuses a spec that no worker, site pool or quota could ever hold."""
-        if spec.claim is not None:
-            self._check_inside(spec, spec.claim)
+        if spec.claim is not None and self._check_inside(spec, spec.claim).shape.needs_worker:
             return
         # A user whom no worker serves yet may still attach to one, so their job is accepted and waits.
         shape = replace(spec.shape, user=None)
@@ -129,8 +128,9 @@ class Admission:
             if found := unknown_label(self._providers.unknown(shape.require + shape.prefer), self._fleet):
                 raise InvalidError(*found)
         least = times(self._fleet.least_grant(shape) or shape.least, spec.nodes)
-        for name in exceeded(self._fleet.pools.sizes, least):
-            has = self._fleet.pools.sizes[name]
+        least = self._fleet.pools.undrawn(spec, least) if spec.claim else least
+        for name in exceeded(self._fleet.pools.total, least):
+            has = format_amount(name, self._fleet.pools.total[name])
             raise InvalidError(f"it needs {describe(name, dict(least)[name])}, and the site has {has}")
         for share in () if spec.preemptible else self._shares.limiting(spec.user, spec.group):
             for name in exceeded(share.most, least):
@@ -164,11 +164,12 @@ class Admission:
                     "ask for less" if spec.lease else f"ask for less, or use --preemptible or --time {most}",
                 )
 
-    def _check_inside(self, spec: SchedulingSpec, claim_id: int) -> None:
+    def _check_inside(self, spec: SchedulingSpec, claim_id: int) -> Claim:
+        """Checks a task against the claim that it was submitted to, and returns that claim."""
         claim = self._claims.live.get(claim_id)
         if claim is None or claim.state not in LIVE_CLAIM or claim.kind is Kind.DOWNTIME:
             raise InvalidError(f"{claim_id} is not a lease or booking that can still run jobs")
-        if spec.nodes > 1 or spec.each_worker:
+        if (spec.nodes > 1 or spec.each_worker) and claim.shape.needs_worker:
             raise InvalidError(
                 f"a {claim.kind} is on one worker, so it cannot hold a job with --nodes or --each-worker"
             )
@@ -178,15 +179,19 @@ class Admission:
             raise InvalidError(f"booking {claim_id} ends before the time of --at")
         if claim.worker:
             inner = self._claims.worker_of(claim).part(claim.grant)
-            if not inner.could_hold(spec.shape):
+            shape = replace(spec.shape, amounts=times(spec.shape.amounts, spec.nodes))
+            if inner.could_hold(shape) is None:
                 has = " and ".join(
                     describe(*pair) for pair in claim.grant if not pair[0].startswith((DEVICE, PEAK))
                 )
                 raise InvalidError(
                     f"it does not fit in {claim.kind} {claim_id}, which has {has} "
                     f"on {display_name(claim.worker)}",
-                    f"a job may ask only for what its {claim.kind} asked for, memory included",
+                    f"a job may ask only for what its {claim.kind} asked for, memory included"
+                    if claim.shape.needs_worker
+                    else "a job takes all its site resources from its booking",
                 )
+        return claim
 
     def check_queue_limits(self, task_ranges: list[TaskRange], starting: int = 0) -> None:
         if cause := self._overflow(task_ranges, starting):
@@ -271,14 +276,19 @@ class Admission:
         """Returns the time from which a booking needs the attempt's capacity, or NEVER."""
         if run.worker.parent_claim:
             return run.deadline
-        if run.task_range.spec.preemptible or not run.worker.calendar:
-            return NEVER
-        timeline = Timeline(run.worker, lambda other: 0 if other is run else other.ends_at)
-        return timeline.holds_until(run.grant, self._context.now)
+        needed_at = [run.pool_deadline if run.drawn_from else NEVER]
+        for place in () if run.task_range.spec.preemptible else self._fleet.places(run.worker, run.grant):
+            if place.calendar:
+                timeline = Timeline(place, lambda other: 0 if other is run else other.ends_at)
+                needed_at.append(timeline.holds_until(run.grant, self._context.now))
+        return min(needed_at)
 
     def may_inherit(self, run: ActiveAttempt, spec: SchedulingSpec) -> bool:
         """Whether quotas and guarantees let an identical task with this spec take over a running attempt."""
         shares, old, now = self._shares, run.task_range.spec, self._context.now
+        claims = (self._claims.live.get(one.claim or 0) for one in (old, spec))
+        if old.claim != spec.claim and any(one and not one.shape.needs_worker for one in claims):
+            return False  # The attempt would take its site resources from the wrong place.
         if not shares.governed or shares.of(old.user, old.group) == shares.of(spec.user, spec.group):
             return True
         if run.worker.parent_claim:

@@ -58,6 +58,8 @@ class Attempts:
         run = self.by_range[task_range] = ActiveAttempt(
             attempt, task_range, inside or self._fleet.workers[attempt.worker]
         )
+        if task_range.spec.claim is not None:
+            self._fleet.pools.draw(run)
         if attempt.started_at is None and attempt.staged_at is not None:
             run.worker.staged[attempt.key] = run
             if task_range.state is not State.PREPARING:
@@ -99,6 +101,8 @@ class Attempts:
         )
         attempt.claim, attempt.staged_at = parent_claim.attempt.job if parent_claim else None, staged_at
         run = self.by_range[task_range] = ActiveAttempt(attempt, task_range, worker)
+        if task_range.spec.claim is not None:
+            self._fleet.pools.draw(run)
         order = Dispatch(
             attempt,
             task_range.spec,
@@ -173,7 +177,8 @@ class Attempts:
     def begin(self, run: ActiveAttempt, started_at: int) -> None:
         """Marks an attempt as running, and takes its grant from the worker's free capacity."""
         attempt, job = run.attempt, self._tasks.jobs[run.task_range.job]
-        if run.worker.window.pop(attempt.key, None) and run.worker.calendar:
+        booked = run.worker.calendar or self._fleet.pools.calendar
+        if run.worker.window.pop(attempt.key, None) and booked:
             attempt.yields = True  # A booking was made while the task was in the prefetch window.
         attempt.started_at = started_at
         if job.started_at is None:
@@ -185,8 +190,10 @@ class Attempts:
             self.deadlines.set(run, parent_claim.ends_at)
         else:
             self._shares.hold(run)
-            if run.flexible and run.worker.calendar:
-                self.deadlines.review(run.worker)
+            if run.drawn_from and run.drawn_from.parent_claim:
+                self.deadlines.follow_claim(run, run.drawn_from.parent_claim.ends_at)
+            if booked and run.flexible:
+                self.deadlines.review_for(run)
         self._context.changes.attempts[attempt.key] = attempt
 
     def stop(self, run: ActiveAttempt, reason: Reason, grace_ms: int | None = None) -> None:
@@ -231,7 +238,7 @@ class Attempts:
                 run.ends_at = run.end_under(spec)
             else:
                 self._fleet.recount(run, old)
-                self.deadlines.set(run, run.deadline)
+                self.deadlines.set(run, run.worker_deadline)
 
     def move_out_of_claim(self, run: ActiveAttempt, worker: WorkerState) -> None:
         """Moves an attempt out of a claim that has ended, onto the worker itself."""
@@ -242,7 +249,7 @@ class Attempts:
         self._shares.hold(run)
         # The attempt will be charged from its start, but the claim has paid for the time until now.
         self.charge(run, self._context.now, run.attempt.started_at or self._context.now)
-        self.deadlines.review(worker)
+        self.deadlines.review_for(run)
         self._context.changes.attempts[run.attempt.key] = run.attempt
 
     def charge(self, run: ActiveAttempt, start: int, end: int, whole: bool = False) -> None:

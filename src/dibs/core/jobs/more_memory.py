@@ -27,7 +27,8 @@ class MoreMemory:
             return "--mem-up-to, which needs a plain --mem"
         mem_bytes, peak_bytes = amounts[MEM], amounts.get(PEAK, amounts[MEM])
         caps = [(spec.mem_up_to_bytes, spec.mem_up_to_bytes, "its --mem-up-to")]
-        for share in () if spec.claim else self._shares.limiting(spec.user, spec.group):
+        confined = self._fleet.confines(spec)
+        for share in () if confined else self._shares.limiting(spec.user, spec.group):
             if MEM in share.most:
                 caps.append((part := share.most[MEM] // spec.nodes, part, f"{share.name}'s quota"))
 
@@ -37,7 +38,7 @@ class MoreMemory:
             needs = tuple(sorted((amounts | {MEM: mem, PEAK: peak}).items()))
             return replace(spec, shape=replace(spec.shape, amounts=needs))
 
-        if spec.claim:
+        if confined:
             caps.append((*_sizes(ran_on), "all that its lease or booking has"))
         elif not self._providers.can_supply(grown()):
             workers = (worker for worker in self._fleet.eligible_workers(spec.shape) if not worker.lost)

@@ -7,7 +7,7 @@ state passes through here, which keeps the queue, the counts and the timers corr
 
 from bisect import bisect_left, bisect_right
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from copy import copy
 from heapq import heapify, heappop, heappush
 from operator import attrgetter
@@ -31,8 +31,10 @@ LONGEST_BACK_OFF_MS = MINUTE
 class Tasks:
     """Holds the live jobs with their task ranges, and the timers of those ranges."""
 
-    def __init__(self, context: EventContext, queue: Queue) -> None:
+    def __init__(self, context: EventContext, queue: Queue, pool_bookings: Container[int]) -> None:
+        """`pool_bookings` has the ids of the open bookings whose tasks are in the ordinary queue."""
         self._context = context
+        self._pool_bookings = pool_bookings
         self._queue = queue
         self.jobs: dict[int, JobRecord] = {}
         self.backlog = 0
@@ -59,11 +61,20 @@ class Tasks:
         """Returns the queue for a spec. Tasks in a lease or booking compete only with each other."""
         if spec.prepares and not spec.shape.staged_on:
             return self.unprepared
-        if spec.claim is None:
+        if spec.claim is None or spec.claim in self._pool_bookings:
             return self._queue
         return self.claim_queues.get(spec.claim) or self.claim_queues.setdefault(
             spec.claim, Queue(self._context)
         )
+
+    def join_ordinary_queue(self, claim: int) -> None:
+        """Moves the tasks of a pool booking that has just opened. Their wait for a worker begins now."""
+        if queue := self.claim_queues.pop(claim, None):
+            for task_range in [one for lane in queue.lanes.values() for one in lane]:
+                queue.remove(task_range)
+                task_range.queued_at = self._context.now
+                self._queue.add(task_range)
+                self.touch(task_range)
 
     def _index_by_claim(self, task_range: TaskRange) -> None:
         if task_range.spec.claim is not None:

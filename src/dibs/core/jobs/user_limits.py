@@ -69,8 +69,9 @@ class UserLimits:
         The shape gets the memory that goes with its CPUs, in its claim or on the worker that has least.
         """
         quotas = [share.most[MEM] for share in self._shares.limiting(user, group) if MEM in share.most]
-        if not quotas or MEM in (needs := dict(shape.amounts)):
+        if not quotas or MEM in (needs := dict(shape.amounts)) or not shape.needs_worker:
             return shape
+        inside = inside if inside and inside.shape.needs_worker else None
         if inside:
             sizes = [dict(inside.grant or inside.shape.amounts)]
         else:

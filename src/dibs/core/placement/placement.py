@@ -35,7 +35,7 @@ from dibs.core.queue.quotas import Quotas
 from dibs.core.queue.ranking import Ranking
 from dibs.core.queue.shape_index import ShapeSet
 from dibs.core.queue.usage_table import Mask
-from dibs.core.workers.capacity import Capacity, within
+from dibs.core.workers.capacity import Capacity, tightest, within
 from dibs.core.workers.fleet import FEW, Fleet
 from dibs.core.workers.worker import WorkerState
 from dibs.model.policy import Policy
@@ -135,7 +135,7 @@ class Placement:
     @property
     def _limited(self) -> bool:
         """Whether a quota, a guarantee or a pool may hold a lane back."""
-        return self._quotas.enabled or bool(self._fleet.pools.sizes)
+        return self._quotas.enabled or bool(self._fleet.pools.total)
 
     def _put_off_walk(self) -> bool:
         """Returns whether backfill may serve in place of a walk, and notes by when the walk must follow.
@@ -464,13 +464,17 @@ class Placement:
         """
         spots: list[_Spot] = []
         booked: list[WorkerState] = []
-        for candidates, yields in ((workers, False), (booked, True)):
+        pooled = self._quotas.unbooked(lane.spec, lane.spec.claim_ms) if self._fleet.pools.calendar else None
+        lasting = caps
+        if pooled:
+            lasting = tightest((caps or {}, {name: most // lane.spec.nodes for name, most in pooled.items()}))
+        for candidates, most, yields in ((workers, lasting, False), (booked, caps, True)):
             for worker in candidates:
-                if spot := self._spot(lane, worker, earmarks.get(worker), caps, yields):
+                if spot := self._spot(lane, worker, earmarks.get(worker), most, yields):
                     spots.append(spot)
                     if len(spots) == lane.spec.nodes:
                         return spots
-                elif not yields and worker.calendar and needed_ms(lane.spec) < lane.spec.claim_ms:
+                elif not yields and (worker.calendar or pooled) and needed_ms(lane.spec) < lane.spec.claim_ms:
                     booked.append(worker)
         return spots
 

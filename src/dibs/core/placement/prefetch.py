@@ -131,7 +131,15 @@ class Prefetch:
     def _is_only_lane(self, spec: SchedulingSpec) -> bool:
         lanes = self._queue.lanes
         others = len(lanes) > (spec in lanes) or self._tasks.unprepared.lanes
-        return not others and not (self._shares.governed and self._limited(spec))
+        if others or (self._fleet.pools.total and self._pools_claimed(spec)):
+            return False
+        return not (self._shares.governed and self._limited(spec))
+
+    def _pools_claimed(self, spec: SchedulingSpec) -> bool:
+        """Like `_claimed`, for the site's pools. The tasks of an open pool booking may be on any worker."""
+        pools = self._fleet.pools
+        claimed = pools.open or pools.calendar.starts_before(self._latest_end(spec))
+        return bool(claimed) and (spec.claim is not None or bool(pools.needed_by(spec)))
 
     def _limited(self, spec: SchedulingSpec) -> bool:
         """Whether a quota or a guarantee may forbid a task to take the place of one that has ended."""

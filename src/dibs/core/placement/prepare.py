@@ -80,7 +80,10 @@ class PreparePlacement:
         for task_range in list(self._context.changes.task_ranges.values()) if self._runs.ready else ():
             if run := self._runs.ready.get(task_range):
                 claim = self._claims.live.get(task_range.spec.claim or 0)
-                if task_range.state is not State.QUEUED or (claim and claim.worker != run.worker.name):
+                elsewhere = (
+                    claim and self._fleet.confines(task_range.spec) and claim.worker != run.worker.name
+                )
+                if task_range.state is not State.QUEUED or elsewhere:
                     self._recall(run)
 
     def discard(self, task_range: TaskRange) -> None:
@@ -147,11 +150,12 @@ class PreparePlacement:
             and job.running + sum(r.task_range.job == job.id for r in self._staged()) >= spec.max_running
         ):
             return "max-running"
-        if spec.claim is not None:
+        if self._fleet.confines(spec):
             return None if spec.claim in self._claims.open else "claim"
-        quota = self._shares.quota_left(spec, self._context.now)
+        site = self._fleet.pools
+        quota = dict(site.undrawn(spec, tuple(self._shares.quota_left(spec, self._context.now).items())))
         pools = {
-            name: left for name, left in self._fleet.pools.free.items() if name in dict(spec.shape.amounts)
+            name: site.open.get(spec.claim or 0, site).free.get(name, 0) for name, _ in site.needed_by(spec)
         }
         for cause, left in (("quota", quota), ("pool", pools)):
             own = [r for r in self._staged() if r.task_range.spec.user == spec.user] if left else []
@@ -175,9 +179,10 @@ class PreparePlacement:
         for spec, run in sorted(
             entries + ([(last, None)] if last else []), key=lambda entry: -entry[0].priority
         ):
-            inner = self._claims.open.get(spec.claim or 0, worker)
-            capacity = allowed = free_by_claim.setdefault(spec.claim, dict(inner.free))
-            if spec.claim is None:
+            claim = spec.claim if self._fleet.confines(spec) else None
+            inner = self._claims.open.get(claim or 0, worker)
+            capacity = allowed = free_by_claim.setdefault(claim, dict(inner.free))
+            if claim is None:
                 allowed = within(capacity, self._unclaimed(worker, spec))
             if grant := inner.fit(spec.shape, allowed, stretch=False):
                 take(capacity, grant)
@@ -192,8 +197,8 @@ class PreparePlacement:
         return usable_capacity(unbooked(worker, needed_ms(spec), now), earmarks, spec, now)
 
     def _open_to(self, spec: SchedulingSpec, worker: WorkerState) -> bool:
-        if spec.claim is not None:
-            claim = self._claims.live.get(spec.claim)
+        if self._fleet.confines(spec):
+            claim = self._claims.live.get(spec.claim or 0)
             return bool(claim and claim.worker == worker.name and not worker.fault)
         accepted = self._selection.score(spec, worker) is not None
         return worker.usable and accepted and worker.fit(spec.shape, worker.total, stretch=False) is not None
@@ -223,7 +228,7 @@ class PreparePlacement:
                 later.append(worker)
         if len(now) > 1 and self._fleet.packs_gpus:
             return self._best_packed(lane, now)
-        if now or not later or spec.claim is not None:
+        if now or not later or self._fleet.confines(spec):
             return min(now or later, key=lambda worker: self._rank(lane, worker), default=None)
         later.sort(key=lambda worker: self._rank(lane, worker))
         plans = filter(None, (plan(lane, worker, self._context.now) for worker in later))
@@ -281,7 +286,7 @@ class PreparePlacement:
                 spec = replace(run.task_range.spec, shape=replace(run.task_range.spec.shape, staged_on=None))
                 if (
                     run.attempt.stop
-                    or spec.claim is not None
+                    or self._fleet.confines(spec)
                     or (worker.usable and run.task_range in self._moved)
                 ):
                     continue

@@ -65,7 +65,7 @@ class Selection:
 
     def deciding(self, spec: SchedulingSpec) -> SelectorAnswers | None:
         """Returns the answers of the selector that chooses this task's worker, if one does."""
-        if not self.enabled or spec.lease or spec.shape.staged_on or spec.claim is not None:
+        if not self.enabled or spec.lease or spec.shape.staged_on or self._fleet.confines(spec):
             return None
         return self.answers.get(self._of_kinds.get(spec.shape.kind or "", self._default or ""))
 

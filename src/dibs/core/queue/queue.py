@@ -8,14 +8,16 @@ age of their first tasks. Time never changes the order inside a group, so rankin
 from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from heapq import heapify, heappop, heappush
 from operator import attrgetter
+
+from msgspec.structs import replace
 
 from dibs.core.events import EventContext
 from dibs.core.queue.shape_index import Shapes, ShapeSet
 from dibs.model.records import SchedulingSpec, TaskRange
-from dibs.model.resources import CPU, GPU, MEM
+from dibs.model.resources import CPU, GPU, MEM, Shape
 
 by_age = attrgetter("age")
 MAIN_RESOURCES = (CPU, MEM, GPU)
@@ -167,8 +169,12 @@ class PriorityLevel:
 class Queue:
     """Sorts queued task ranges into lanes, lane groups and priority levels."""
 
-    def __init__(self, context: EventContext) -> None:
+    def __init__(self, context: EventContext, pools: Container[str] = ()) -> None:
+        """Only the ordinary queue is given the site's `pools`, which a task may draw from its booking."""
         self._context = context
+        self._pools = pools
+        self.by_claim: dict[int, dict[Lane, None]] = {}
+        """The lanes whose tasks were submitted to each claim."""
         self.shapes = Shapes()
         self.lanes: dict[SchedulingSpec, Lane] = {}
         self.levels: dict[int, PriorityLevel] = {}
@@ -239,11 +245,18 @@ class Queue:
         level = self.levels.get(spec.priority) or self.levels.setdefault(spec.priority, PriorityLevel())
         groups = level.users.setdefault(spec.user, {})
         group = groups.get(_group_key(spec)) or groups.setdefault(_group_key(spec), LaneGroup(spec))
-        lane = self.lanes[spec] = Lane(spec, self.shapes.acquire(spec.shape), group, self._context.now)
+        shape = spec.shape if spec.claim is None else self._undrawn(spec.shape)
+        lane = self.lanes[spec] = Lane(spec, self.shapes.acquire(shape), group, self._context.now)
+        if spec.claim is not None:
+            self.by_claim.setdefault(spec.claim, {})[lane] = None
         group.count_shape(lane, 1)
         self.uneven_lanes += _is_uneven(spec)
         level.by_last_start[lane] = self.untried_lanes[lane] = None
         return lane
+
+    def _undrawn(self, shape: Shape) -> Shape:
+        """Leaves out what a task draws from its booking, for which no quota or pool may hold it back."""
+        return replace(shape, amounts=tuple(pair for pair in shape.amounts if pair[0] not in self._pools))
 
     def _reposition(self, lane: Lane) -> None:
         """Moves a lane to its place in its group after its first task changed, or closes an empty lane."""
@@ -264,7 +277,11 @@ class Queue:
         level = self.levels[spec.priority]
         del self.lanes[spec], level.by_last_start[lane]
         self.untried_lanes.pop(lane, None)
-        self.shapes.release(spec.shape)
+        self.shapes.release(spec.shape if spec.claim is None else self._undrawn(spec.shape))
+        if spec.claim is not None:
+            del self.by_claim[spec.claim][lane]
+            if not self.by_claim[spec.claim]:
+                del self.by_claim[spec.claim]
         group.count_shape(lane, -1)
         self.uneven_lanes -= _is_uneven(spec)
         if not group.lanes:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from dibs.core.claims.timeline import Timeline, needed_ms
 from dibs.core.due_times import DueTimes
 from dibs.core.events import EventContext
 from dibs.core.queue.fair_share import Share
@@ -27,6 +28,7 @@ from dibs.core.queue.shares import Shares
 from dibs.core.queue.usage_table import Mask
 from dibs.core.workers.capacity import Capacity, exceeded, take, tightest, within
 from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.site_pools import PoolDivision
 from dibs.core.workers.worker import WorkerState
 from dibs.model.records import SchedulingSpec
 from dibs.model.resources import CPU
@@ -61,10 +63,13 @@ class Quotas:
         """What `quota` has answered since the last review."""
         self._loosened: dict[Share, Capacity] = {}
         """The quotas that may now allow a lane which they held back, each with what it allowed before."""
-        self._pooled: dict[str, tuple[Lane | None, int]] = {}
-        """Maps each pool to the first lane that needs it, and what is left for the others."""
-        self._seen: Capacity = {}
-        """What each pool had left when it was last divided."""
+        self._pools = fleet.pools
+        self._pool_timeline: Timeline | None = None
+        """The pools' timeline as of the last review, if they have bookings."""
+        self._seen: dict[str, tuple[int, int]] = {}
+        """What each pool had left when it was last divided, and the pools' version if they had bookings."""
+        self._seen_inside: dict[int, int] = {}
+        """The version of each open pool booking when its lanes were last to be tried."""
 
     def review(self) -> None:
         """Divides quotas and pools again.
@@ -73,8 +78,8 @@ class Quotas:
         """
         if self._shares.governed:
             self._review_quotas()
-        for name in self._fleet.pools.free if self._queue.lanes else ():
-            self._review_pool(name)
+        if self._pools.total and self._queue.lanes:
+            self._review_pools()
 
     @property
     def enabled(self) -> bool:
@@ -126,7 +131,7 @@ class Quotas:
             if (
                 first
                 and first.group in table.rows
-                and not exceeded(share.quota_left(), first.spec.shape.least)
+                and not exceeded(share.quota_left(), self._pools.undrawn(first.spec, first.spec.shape.least))
             ):
                 over[table.rows[first.group]] = False
 
@@ -158,39 +163,55 @@ class Quotas:
             yield from filter(self.may_have_released, self.heads(lambda group: fitting, row_filter))
         self._loosened.clear()
 
+    def _review_pools(self) -> None:
+        pools = self._pools
+        self._pool_timeline = pools.timeline(self._context.now) if pools.booked else None
+        for name in pools.total:
+            self._review_pool(name)
+        seen, self._seen_inside = (
+            self._seen_inside,
+            {claim: pools.open[claim].version for claim in self._queue.by_claim},
+        )
+        for claim, version in self._seen_inside.items():
+            if version != seen.get(claim):
+                self._queue.untried_lanes.update(self._queue.by_claim[claim])
+
     def _review_pool(self, name: str) -> None:
         """Divides a pool. The first lane reserves its part, so that small tasks cannot starve it."""
-        fleet, shapes = self._fleet, self._queue.shapes
+        fleet, pools, shapes = self._fleet, self._pools, self._queue.shapes
         needing = ShapeSet(shapes.under({}) & ~shapes.under({name: 0}))
-        left = fleet.pools.free[name]
+        left = pools.free[name]
 
         def lanes() -> Iterable[Lane]:
             walk = () if needing.empty else self._ranking.heads(lambda group: needing)
             return (lane for lane in walk if needing.flags[lane.slot])
 
-        division: tuple[Lane | None, int] = None, left
+        division = PoolDivision(None, left)
         for lane in lanes():
             least = self._shares.least(lane.spec)
             possible = (
                 fleet.least_grant(lane.spec.shape) and lane.unschedulable_at_version != fleet.capacity_version
             )
-            attainable = dict(least)[name] <= fleet.pools.sizes[name] - fleet.pools.held_by_services.get(
-                name, 0
-            )
+            attainable = dict(least)[name] <= pools.total[name] - pools.held_by_services[name]
             if possible and attainable and not exceeded(self.quota(lane) or {}, least):
-                division = lane, left - dict(least)[name]
+                division = self._divide_pool(name, lane, dict(least)[name])
                 break
-        before = self._pooled.get(name)
-        if (*division, left) != (before and (*before, self._seen[name])):
-            self._pooled[name], self._seen[name] = division, left
+        seen = left, pools.version if self._pool_timeline else 0
+        if (division, seen) != (pools.divisions.get(name), self._seen.get(name)):
+            pools.divisions[name], self._seen[name] = division, seen
             self._queue.untried_lanes.update(dict.fromkeys(lanes()))
+
+    def _divide_pool(self, name: str, first: Lane, needed: int) -> PoolDivision:
+        """Reserves the first lane's part: in the first gap between bookings that suits it, or else now."""
+        timeline, now = self._pool_timeline, self._context.now
+        if timeline and (found := self._pools.first_gap(first.spec, timeline, now)):
+            start, free = found
+            return PoolDivision(first, free[name] - needed, start if start > now else 0)
+        return PoolDivision(first, self._pools.free[name] - needed)
 
     def has_reserved_part(self, lane: Lane) -> bool:
         firsts = map(self.first, self._shares.of(lane.spec.user, lane.spec.group))
-        return lane in firsts or any(first is lane for first, _ in self._pooled.values())
-
-    def pool_first(self, name: str) -> Lane | None:
-        return self._pooled[name][0] if name in self._pooled else None
+        return lane in firsts or any(one.first is lane for one in self._pools.divisions.values())
 
     def _divide(self, share: Share) -> tuple[Lane | None, Capacity]:
         """Returns a quota's first lane, and what is left of the quota once that lane has its part.
@@ -248,14 +269,24 @@ class Quotas:
 
     def caps(self, lane: Lane) -> Capacity | None:
         """Returns the most that the lane's first task may be granted, or None if nothing limits it."""
-        caps = self.quota(lane)
-        for name, _ in lane.spec.shape.amounts if self._pooled else ():
-            if name in self._pooled:
-                first, rest = self._pooled[name]
-                left = self._fleet.pools.free[name]
-                most = left if lane is first else min(left, rest)
-                caps = (caps or {}) | {name: min(most, (caps or {}).get(name, most))}
-        return caps
+        caps, spec, pools = self.quota(lane), lane.spec, self._pools
+        if not (pools.divisions and (needed := pools.pooled(spec.shape.amounts))):
+            return caps
+        if spec.claim is not None:
+            return (caps or {}) | {name: pools.open[spec.claim].free.get(name, 0) for name, _ in needed}
+        left = {name: pools.free[name] for name, _ in needed}
+        for name in left:
+            first, rest, start = pools.divisions[name]
+            if lane is not first and self._context.now + spec.claim_ms > start:
+                left[name] = min(left[name], rest)
+        return tightest((caps or {}, left, self.unbooked(spec, needed_ms(spec))))
+
+    def unbooked(self, spec: SchedulingSpec, length_ms: int) -> Capacity:
+        """Returns what bookings leave for that long of each pool that a task needs, if they limit any."""
+        if not self._pool_timeline or spec.claim is not None:
+            return {}
+        free = self._pool_timeline.capacity(self._context.now, min(NEVER, self._context.now + length_ms))
+        return {name: free[name] for name, _ in self._pools.pooled(spec.shape.amounts)}
 
     def quota(self, lane: Lane) -> Capacity | None:
         """Returns the most that the quotas let the lane's first task have, or None if they set no limit."""
@@ -278,8 +309,10 @@ class Quotas:
         return self._left[key] if lane is first else tightest((self._left[key], rest))
 
     def exceeded_by(self, lane: Lane) -> list[str]:
-        caps = self.caps(lane)
-        return exceeded(caps, self._shares.least(lane.spec)) if caps else []
+        if not (caps := self.caps(lane)):
+            return []
+        drawn = () if lane.spec.claim is None else self._pools.needed_by(lane.spec)
+        return exceeded(caps, self._shares.least(lane.spec) + drawn)
 
     def suitability(self, lane: Lane) -> Callable[[WorkerState], bool] | None:
         """Returns a test for the workers on which the lane's first task would stay within its quota.

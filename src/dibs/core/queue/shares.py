@@ -151,7 +151,8 @@ class Shares(dict[str, Share]):
 
     def least(self, spec: SchedulingSpec) -> Amounts:
         """Returns the least that a task would take, or that all the ranks of a job would."""
-        return times(self._fleet.least_grant(spec.shape) or spec.shape.least, spec.nodes)
+        least = times(self._fleet.least_grant(spec.shape) or spec.shape.least, spec.nodes)
+        return least if spec.claim is None else self._fleet.pools.undrawn(spec, least)
 
     def quota_left(self, spec: SchedulingSpec, now: int, spared: Collection[object] = ()) -> Capacity:
         """Returns the most that a task may take if it starts now. A preemptible task has no such limit."""
@@ -265,7 +266,7 @@ class Shares(dict[str, Share]):
         spec = run.task_range.spec
         share = self._bring_up_to_date(self[spec.user])
         account, grant = share.account, dict(run.grant)
-        account.cpu_s += grant[CPU] * ran_ms / (WHOLE * SECOND)
+        account.cpu_s += grant.get(CPU, 0) * ran_ms / (WHOLE * SECOND)
         account.gpu_s += grant.get(GPU, 0) * ran_ms / (WHOLE * SECOND)
         if whole and spec.limit_ms:
             share.learn(ran_ms / spec.limit_ms)

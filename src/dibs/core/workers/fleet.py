@@ -132,6 +132,7 @@ class Fleet:
         if parent_claim := run.worker.parent_claim:
             parent_claim.worker.claim_attempts[run.attempt.key] = run
         if not run.worker.in_fleet:
+            run.worker.version += 1
             return
         self._starts += 1
         run.worker.used_at = self._starts
@@ -148,6 +149,7 @@ class Fleet:
             if parent_claim.worker.in_fleet:
                 self.prepare_dirty[parent_claim.worker] = None
         if not run.worker.in_fleet:
+            run.worker.version += 1
             return
         self._count(run, run.task_range.spec, -1)
         self.touch(run.worker)
@@ -162,8 +164,8 @@ class Fleet:
             self.touch(run.worker)
 
     def _count(self, run: ActiveAttempt, spec: SchedulingSpec, step: int) -> None:
-        if self.pools.sizes:
-            self.pools.count(run.grant, spec.service, step)
+        if self.pools.total or run.drawn_from:
+            self.pools.count(run, spec, step)
         if spec.service:
             self.capacity_version += 1
             self.preemptible_services += step * spec.preemptible
@@ -171,12 +173,21 @@ class Fleet:
             _tally(self.preemptible, run.worker, step)
             _tally(self.preemptible_priorities, spec.priority, step)
 
+    def places(self, worker: WorkerState, amounts: Amounts) -> tuple[WorkerState, ...]:
+        """Returns the places from which a grant on this worker is taken: the worker, and maybe the pools."""
+        return (worker, self.pools) if worker.in_fleet and self.pools.pooled(amounts) else (worker,)
+
+    def confines(self, spec: SchedulingSpec) -> bool:
+        """Whether a task must run inside its lease or booking. An open pool booking leaves it any worker."""
+        return spec.claim is not None and spec.claim not in self.pools.open
+
     def least_grant(self, shape: Shape) -> Amounts | None:
         """Returns the least that any worker, even an offline one, would grant, or None if none could."""
         if shape not in self._least_grants:
             if len(self._least_grants) > _MOST_CACHED:
                 self._least_grants.clear()
-            grants = filter(None, (worker.could_hold(shape) for worker in self._named(shape)))
+            places = [self.pools] if self.pools.total and not shape.needs_worker else self._named(shape)
+            grants = filter(None, (worker.could_hold(shape) for worker in places))
             least = min(grants, key=_cpu_and_gpu, default=None) if shape.varies else next(grants, None)
             self._least_grants[shape] = least
         return self._least_grants[shape]

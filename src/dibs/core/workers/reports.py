@@ -197,7 +197,7 @@ class Reports:
     def _could_start_elsewhere(self, worker: WorkerState, spec: SchedulingSpec) -> bool:
         """Whether another worker has capacity now. A mistyped command must not wait long to fail again."""
         shape = replace(_avoiding(worker, spec).shape, staged_on=None)
-        others = self._fleet.with_capacity(shape) if spec.claim is None else ()
+        others = () if self._fleet.confines(spec) else self._fleet.with_capacity(shape)
         return any(other.fit(shape, other.free) for other in others)
 
     def _times(self, run: ActiveAttempt, result: Result, skew_ms: int) -> tuple[int | None, int]:
@@ -224,7 +224,7 @@ class Reports:
                 )
                 if not other.lost
             )
-            return spec.claim is None and len(list(islice(others, spec.nodes))) == spec.nodes
+            return not self._fleet.confines(spec) and len(list(islice(others, spec.nodes))) == spec.nodes
 
         if not has_others(task_range.spec):
             if unfit.machine_fault and worker.set_aside:  # The task waits until the worker is tried again.

@@ -1,20 +1,110 @@
-"""Counts the resources that belong to the whole site and to no one worker, such as licences."""
+"""Models the resources that belong to the whole site and to no one worker, such as licences or storage.
 
-from dibs.core.workers.capacity import Capacity
-from dibs.model.resources import Amounts
+Together these *pools* are one more place with capacity, attempts and a calendar, so timelines, deadlines and
+the planner treat them as they treat a worker. Whatever has a pool in its grant is listed here as well as on
+its worker. A *pool booking* has nothing else in its grant, and is listed only here.
+
+A task that was submitted to a pool booking joins the ordinary queue once the booking is open. It *draws* its
+part of the pools from the booking, and takes the rest of its grant from a worker like any other task.
+"""
+
+from typing import NamedTuple
+
+from dibs.core.claims.timeline import Timeline, needed_ms
+from dibs.core.queue.queue import Lane
+from dibs.core.workers.capacity import Capacity, give, take, times
+from dibs.core.workers.gpu_access import Consider
+from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.model.records import SITE_POOLS, SchedulingSpec, WorkerInfo
+from dibs.model.resources import Amounts, Shape
 
 
-class SitePools:
-    """The pools of the setting `site_resources`. `Quotas` decides which lane may take what is left."""
+class PoolDivision(NamedTuple):
+    """How one pool is divided between the first lane that needs it and the other lanes."""
 
-    def __init__(self, sizes: Amounts) -> None:
-        self.sizes: Capacity = dict(sizes)
-        self.free: Capacity = dict(sizes)
-        self.held_by_services: Capacity = dict.fromkeys(self.sizes, 0)
+    first: Lane | None
+    rest: int
+    """What the other lanes may take for as long as they like."""
+    start: int = 0
+    """When bookings will let the first lane start, if that is later. A task that ends by then takes any."""
 
-    def count(self, grant: Amounts, service: bool, step: int) -> None:
-        """Takes a grant's part of the pools with a step of 1, or gives it back with -1."""
-        for name, amount in grant:
-            if name in self.free:
-                self.free[name] -= step * amount
-                self.held_by_services[name] += step * amount * service
+
+class SitePools(WorkerState):
+    """The pools of the setting `site_resource`, or the part of them that an open pool booking holds."""
+
+    def __init__(self, sizes: Amounts, names: frozenset[str] | None = None) -> None:
+        super().__init__(WorkerInfo(SITE_POOLS, sizes))
+        self.names = frozenset(self.total) if names is None else names
+        """The names of all the site's pools."""
+        self.online = True
+        self.held_by_services: Capacity = dict.fromkeys(self.total, 0)
+        self.open: dict[int, WorkerState] = {}
+        """Maps each open pool booking to its inside. `Claims` sets this."""
+        self.divisions: dict[str, PoolDivision] = {}
+        """`Quotas` sets this."""
+        self._open_on_workers = 0
+
+    def pooled(self, amounts: Amounts) -> Amounts:
+        """Returns the part of a grant or of a shape's needs that comes from the pools."""
+        return tuple([pair for pair in amounts if pair[0] in self.names])
+
+    def needed_by(self, spec: SchedulingSpec) -> Amounts:
+        """Returns the least that a task needs of the pools, or that all the ranks of a job do."""
+        return times(self.pooled(spec.shape.amounts), spec.nodes)
+
+    def undrawn(self, spec: SchedulingSpec, amounts: Amounts) -> Amounts:
+        """Returns a task's amounts without what it draws from its booking, which has been counted already."""
+        return amounts if spec.claim is None else tuple(pair for pair in amounts if pair[0] not in self.names)
+
+    def fit(
+        self, shape: Shape, capacity: Capacity, stretch: bool = True, gpus: Consider = Consider.OPEN
+    ) -> Amounts | None:
+        """Fits what a shape needs of the pools, and ignores the rest. That may be nothing."""
+        return super().fit(Shape(self.pooled(shape.amounts), most=self.pooled(shape.most)), capacity, stretch)
+
+    def part(self, grant: Amounts, parent_claim: ActiveAttempt | None = None) -> WorkerState:
+        inner = SitePools(grant, self.names)
+        inner.parent_claim = parent_claim
+        return inner
+
+    def taken_by(self, run: ActiveAttempt) -> Amounts:
+        return self.pooled(run.attempt.grant)
+
+    def draw(self, run: ActiveAttempt) -> None:
+        """Has a new attempt draw from its task's booking, if that is a pool booking."""
+        if inner := self.open.get(run.task_range.spec.claim or 0):
+            run.drawn_from, run.grant = inner, self.undrawn(run.task_range.spec, run.grant)
+
+    def count(self, run: ActiveAttempt, spec: SchedulingSpec, step: int) -> None:
+        """Takes the part of the pools that a run on a worker has with a step of 1, or returns it with -1."""
+        if not ((amounts := self.taken_by(run)) or run.drawn_from):
+            return
+        place = run.drawn_from or self
+        place.version += 1
+        if step > 0:
+            place.runs[run.attempt.key] = run
+        else:
+            del place.runs[run.attempt.key]
+        (take if step > 0 else give)(place.free, amounts)
+        if place is self and spec.service:
+            (give if step > 0 else take)(self.held_by_services, amounts)
+        self._open_on_workers += step * (run.is_claim and not spec.lease)
+
+    @property
+    def booked(self) -> bool:
+        """Whether any booking holds a part of the pools, now or later."""
+        return bool(self.calendar or self.open or self._open_on_workers)
+
+    def first_lanes(self) -> list[Lane]:
+        """Lists the lanes that have a part of some pool reserved."""
+        return list(
+            dict.fromkeys(one.first for one in self.divisions.values() if one.first and one.first.heap)
+        )
+
+    def timeline(self, now: int) -> Timeline:
+        """Returns the pools' timeline, in which an attempt that should have ended still counts for now."""
+        return Timeline(self, lambda run: max(now + 1, run.ends_at))
+
+    def first_gap(self, spec: SchedulingSpec, timeline: Timeline, after: int) -> tuple[int, Capacity] | None:
+        """Finds the first time at which the pools are certain to let a task start, and what is free then."""
+        return timeline.earliest(Shape(self.needed_by(spec)), needed_ms(spec), after)

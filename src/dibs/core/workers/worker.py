@@ -32,12 +32,15 @@ class ActiveAttempt:
         "attempt",
         "beyond_quota",
         "deadline",
+        "drawn_from",
         "ends_at",
         "grant",
         "guaranteed",
+        "pool_deadline",
         "short_grace_ms",
         "task_range",
         "worker",
+        "worker_deadline",
     )
 
     def __init__(self, attempt: Attempt, task_range: TaskRange, worker: "WorkerState") -> None:
@@ -45,8 +48,13 @@ class ActiveAttempt:
         self.task_range = task_range
         self.worker = worker
         self.grant = attempt.grant
-        self.deadline = NEVER
-        """When a booking needs this capacity, or when the claim that the attempt runs inside ends."""
+        self.drawn_from: WorkerState | None = None
+        """The inside of the pool booking that gives the attempt its site resources. `grant` omits them."""
+        self.worker_deadline = self.pool_deadline = self.deadline = NEVER
+        """When a booking needs this capacity, or when the claim that the attempt runs inside ends.
+
+        That is the earlier of the two times for the worker and for the site's pools.
+        """
         self.ends_at = self.end_under(task_range.spec)
         self.beyond_quota = self.guaranteed = False
         """Whether a preemptible attempt exceeds a quota, and whether it is within its group's guarantee."""
@@ -103,10 +111,11 @@ class ActiveAttempt:
 class WorkerState:
     """Capacity on which tasks can be placed.
 
-    Most are the machines of the fleet. Three other things use this class, so that placing a task on them
+    Most are the machines of the fleet. Four other things use this class, so that placing a task on them
     needs no code of its own, and they have `in_fleet` false:
 
     - the inside of an open lease or booking, which has a `parent_claim`;
+    - the site's pools, which are a `SitePools`;
     - a proxy worker, which stands for capacity that is booked at another site;
     - a worker that a provider has yet to start, which the autoscaler plans with.
     """
@@ -199,6 +208,10 @@ class WorkerState:
         inner.total, inner.free, inner.parent_claim = granted, dict(granted), parent_claim
         inner.gpus = self.gpus
         return inner
+
+    def taken_by(self, run: ActiveAttempt) -> Amounts:
+        """Returns what one of the `runs` takes of the capacity here."""
+        return run.grant
 
     def attempt(self, key: AttemptKey) -> ActiveAttempt | None:
         return (self.runs.get(key) or self.claim_attempts.get(key)) if key[2] else None

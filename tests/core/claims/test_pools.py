@@ -1,0 +1,246 @@
+"""Bookings of the resources that belong to the whole site."""
+
+import pytest
+from msgspec.structs import replace
+
+from dibs.core import events
+from dibs.core.scheduler import Scheduler
+from dibs.model.errors import BusyError, InvalidError
+from dibs.model.records import SITE_POOLS, Snapshot
+from dibs.model.resources import Needs, parse_shape
+from dibs.model.states import ClaimState, Reason, State
+from tests.support.fake_site import FakeSite, ms
+
+ONE, TWO = {"licence": 1}, {"licence": 2}
+
+
+@pytest.fixture
+def site():
+    site = FakeSite(pools=(("licence", 2), ("scratch", 10 * 2**40)))
+    site.worker("a", cpu=4)
+    site.worker("b", cpu=4)
+    return site
+
+
+def resize(site, name, **needs):
+    claim = site.claims[name]
+    wanted = replace(claim, shape=parse_shape(Needs(**needs), claim.shape), grant=())
+    found = site.core.planner(site.now).find(replace(wanted, start=max(site.now, claim.start))).booking
+    if found and not site.view.jobs_left_out(found):
+        site.apply(events.Book([replace(found, start=claim.start)]))
+        return True
+    return False
+
+
+def extend(site, name, by):
+    claim = site.claims[name]
+    found = site.core.planner(site.now).find(replace(claim, end=claim.end + ms(by))).booking
+    return found and site.apply(events.Book([found]))
+
+
+def reload_with(site, **pools):
+    machines = [worker.machine for worker in site.core.fleet.workers.values()]
+    snapshot = Snapshot(machines=machines, claims=list(site.core.claims.live.values()))
+    site.core = Scheduler(site.now, replace(site.policy, pools=tuple(pools.items())), site.bound, snapshot)
+    site.check_invariants = False
+    site.advance("0s")
+
+
+def test_a_pool_is_never_promised_beyond_its_size_across_workers(site):
+    assert site.book("on a", "1h", "2h", resource=ONE, require=["name=a"]).worker == "a"
+    assert site.book("alone", "2h", "2h", resource=ONE, alone=True).worker == SITE_POOLS
+    refusal = site.check("2h30m", "1h", resource=ONE, require=["name=b"])
+    assert not refusal.booking and site.named(refusal.in_the_way) == ["on a", "alone"]
+    assert site.check("0s", "3h", resource=ONE, asap=True).booking.start == site.now + ms("3h")
+    assert site.check("0s", "3h", resource=TWO, asap=True, alone=True).booking.start == site.now + ms("4h")
+    assert site.check("2h30m", "1h", resource={"scratch": "10T"}, alone=True).booking
+
+
+def test_a_range_gets_what_is_free(site):
+    site.book("first", "1h", "1h", resource={"scratch": "7T"}, alone=True)
+    booking = site.book("second", "1h", "1h", resource={"scratch": "1T..5T"}, alone=True)
+    assert booking.grant == (("scratch", 3 * 2**40),)
+
+
+def test_a_booking_alone_holds_no_cpu_and_needs_no_worker(site):
+    site.book("held", "1h", "2h", resource=TWO, alone=True)
+    site.submit("all", tasks=8)
+    assert len(site.running()) == 8
+    site.lose("a")
+    site.lose("b")
+    site.pass_time("1h")
+    assert site.claims["held"].state is ClaimState.ACTIVE and not site.notices
+    assert site.view.pools_free["licence"] == 0
+
+
+def test_jobs_draw_the_resource_from_the_booking_and_cpus_from_the_queue(site):
+    site.book("held", "1h", "2h", resource=TWO, alone=True)
+    site.submit("busy", cpu=4, user="bob")
+    site.submit("mine", tasks=3, cpu=3, resource=ONE, inside="held")
+    assert site.running() == {"busy"} and site.why("mine").short == "until booking 1"
+    site.pass_time("1h")
+    assert site.running() == {"busy", "mine.0"} and site.why("mine.1").short == "needs CPU"
+    site.finish("busy")
+    assert set(site.where().values()) == {"a", "b"} and site.granted("mine.1")["licence"] == 1
+    site.worker("c", cpu=4)
+    assert "booking 1 has 0 free; the rest is held by job 3" in site.why("mine.2").reasons[0]
+    site.finish("mine.0")
+    assert site.running() == {"mine.1", "mine.2"}
+    site.pass_time("2h")
+    assert site.reason("mine.2") is Reason.EXPIRED and site.view.pools_free["licence"] == 2
+
+
+def test_a_job_may_take_only_what_its_booking_has(site):
+    site.book("held", "0s", "1h", resource=ONE, alone=True)
+    for needs in ({"resource": TWO}, {"resource": {"scratch": "1T"}}, {"resource": ONE, "nodes": 2}):
+        with pytest.raises(InvalidError, match="does not fit in booking 1, which has 1 licence"):
+            site.submit("job", inside="held", **needs)
+    with pytest.raises(InvalidError, match="the most on one worker is 4 CPUs"):
+        site.submit("job", inside="held", cpu=5)
+
+
+def test_an_ordinary_job_is_told_of_its_owners_booking(site):
+    site.book("held", "0s", "1h", resource=TWO, alone=True)
+    site.submit("job", resource=ONE)
+    assert site.why("job").hints == ["It can use your booking after: dibs update 2 --booking 1"]
+    site.apply(events.UpdateJob(site.target("job"), claim=1))
+    assert site.running() == {"job"}
+
+
+@pytest.mark.parametrize("alone", [True, False])
+def test_a_timed_job_starts_only_if_it_ends_before_the_booking(site, alone):
+    site.book("held", "1h", "1h", resource=TWO, alone=alone)
+    site.submit("long", resource=ONE, time="2h", user="bob")
+    site.submit("short", resource=ONE, time="30m", user="bob")
+    assert site.running() == {"short"}
+    why = site.why("long")
+    assert why.short == "kept out by booking 1" and why.hints[0].endswith("--time 57m")
+    site.release("held")
+    assert site.running() == {"short", "long"}
+
+
+@pytest.mark.parametrize("alone", [True, False])
+@pytest.mark.parametrize("options", [{}, {"preemptible": True, "time": "9h"}])
+def test_a_flexible_job_is_stopped_so_that_the_booking_opens_on_time(site, alone, options):
+    site.book("held", "1h", "1h", resource=ONE, alone=alone, **({} if alone else {"require": ["name=a"]}))
+    for name in ("older", "younger"):
+        site.submit(name, resource=ONE, grace="1m", require=["name=b"], user="bob", **options)
+        site.pass_time("1m")
+    site.pass_time("57m")
+    assert site.told_to_stop() == {"younger"}
+    site.pass_time("1m")
+    assert site.claims["held"].state is ClaimState.ACTIVE and site.state("younger") is State.QUEUED
+
+
+def test_a_booking_counts_on_no_end_of_an_unlimited_job_unless_it_displaces_it(site):
+    site.submit("endless", resource=TWO, user="bob")
+    assert site.named(site.check("9h", "1h", resource=ONE, alone=True).in_the_way) == ["endless"]
+    site.book("urgent", "1h", "1h", resource=ONE, alone=True, preempt=True, priority=1)
+    site.pass_time("1h")
+    assert site.claims["urgent"].state is ClaimState.ACTIVE and not site.running()
+
+
+def test_a_booking_displaces_one_on_another_worker(site):
+    site.book("low", "1h", "1h", resource=TWO, require=["name=a"], user="bob")
+    site.book("high", "1h", "1h", resource=ONE, require=["name=b"], preempt=True, priority=1)
+    assert site.claims["low"].state is ClaimState.DISPLACED
+
+
+def test_a_lease_ends_for_a_booking(site):
+    site.book("held", "1h", "1h", resource=TWO, alone=True)
+    site.lease("lease", "9h", resource=ONE, user="bob")
+    assert site.view.end_of(site.claims["lease"]) == site.now + ms("1h")
+    site.pass_time("59m30s")
+    with pytest.raises(BusyError, match="what is free of licence is set aside for booking 1"):
+        site.lease("late", resource=ONE)
+    site.pass_time("30s")
+    assert site.claims["held"].state is ClaimState.ACTIVE
+
+
+def test_bookings_leave_a_waiting_job_its_turn(site):
+    site.book("first", "0s", "1h", resource=TWO, alone=True)
+    site.submit("waits", resource=TWO, time="2h", user="bob")
+    refusal = site.check("1h", "1h", resource=ONE, alone=True)
+    assert site.named(refusal.earmarked) == ["waits"]
+    assert site.book("next", "0s", "1h", resource=ONE, alone=True, asap=True).start == site.now + ms("3h")
+    site.pass_time("1h")
+    assert site.running() == {"waits"}
+
+
+def test_short_jobs_use_the_pool_while_a_wide_one_waits_for_a_booking_to_pass(site):
+    site.book("held", "0s", "5h", resource=ONE, alone=True)
+    site.submit("wide", resource=TWO, time="1h", user="bob")
+    site.submit("long", resource=ONE, time="6h", user="bob")
+    site.submit("short", resource=ONE, time="4h", user="bob", priority=-1)
+    site.update("wide", priority=1)
+    site.cancel("long")
+    site.pass_time("0s")
+    assert site.running() == {"short"}
+    site.pass_time("5h")
+    assert site.running() == {"wide"}
+
+
+def test_a_quota_counts_the_booking_once_and_the_jobs_cpus_as_usual(site):
+    site.quota("ada", cpu=1, resource=ONE)
+    assert "quota of 1 licence" in site.check("0s", "1h", resource=TWO, alone=True).cause
+    site.book("held", "0s", "1h", resource=ONE, alone=True)
+    site.submit("inside", resource=ONE, inside="held")
+    site.submit("more", inside="held")
+    site.submit("outside", resource=ONE, cpu=0.1)
+    assert site.running() == {"inside"}
+    site.finish("inside")
+    assert site.running() == {"more"}
+
+
+def test_a_job_that_draws_makes_way_for_a_booking_of_its_worker_and_runs_again(site):
+    site.book("held", "0s", "1h", resource=ONE, alone=True)
+    site.submit("job", resource=ONE, inside="held", require=["name=a"])
+    site.book("machine", "2h", "1h", cpu=4, require=["name=a"], user="bob")
+    assert extend(site, "held", "9h")
+    site.pass_time("2h")
+    assert site.claims["machine"].state is ClaimState.ACTIVE and site.state("job") is State.QUEUED
+    site.pass_time("1h")
+    assert site.running() == {"job"}
+
+
+def test_an_open_booking_is_resized_around_its_jobs(site):
+    site.book("held", "0s", "2h", resource=ONE, alone=True)
+    site.submit("job", tasks=2, resource=ONE, inside="held")
+    assert resize(site, "held", resource=TWO) and site.running() == {"job.0", "job.1"}
+    assert not resize(site, "held", resource=ONE)
+    site.finish("job.0")
+    site.submit("other", resource=ONE, user="bob", time="1h")
+    assert resize(site, "held", resource=ONE) and site.running() == {"job.1", "other"}
+    assert not resize(site, "held", resource=TWO)
+
+
+def test_a_job_that_filled_a_booking_does_not_keep_the_pool_from_one_that_waits(site):
+    site.book("held", "0s", "1h", resource=TWO)
+    site.submit("filler", resource=TWO)
+    site.submit("waits", resource=ONE, user="bob")
+    assert site.running() == {"filler"}
+    site.pass_time("1h")
+    assert site.running() == {"waits"}
+
+
+def test_a_smaller_pool_ends_the_latest_bookings_and_tells_their_owners(site):
+    site.book("open", "0s", "30m", resource=TWO, alone=True)
+    site.book("early", "1h", "1h", resource=ONE, alone=True)
+    site.book("late", "1h", "1h", resource=ONE, user="bob")
+    site.book("disk", "1h", "1h", resource={"scratch": "1T"}, alone=True, user="eve")
+    reload_with(site, licence=1)
+    assert [claim.state for claim in site.claims.values()] == [
+        "active",
+        "confirmed",
+        "displaced",
+        "displaced",
+    ]
+    assert sorted(site.notices) == [
+        ("ada", "booking 1: the site now has only 1 licence, but it stays open"),
+        ("bob", "booking 3: the site now has only 1 licence"),
+        ("eve", "booking 4: the site no longer has scratch"),
+    ]
+    reload_with(site)
+    assert site.claims["early"].note == "the site no longer has licence"
+    site.pass_time("1h")
+    assert not site.core.claims.live
