@@ -87,6 +87,8 @@ class SchedulingSpec(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     notify: tuple[str, ...] = ()
     """The events of `--notify`. The server acts on this and on `notify_email`, and the scheduler does not."""
     notify_email: str | None = None
+    action: bool = False
+    """Whether the job is one of a build's many actions, which the audit log does not list one by one."""
     pausable: bool = False
     """Whether the task makes way by being paused. Such a task is `preemptible` too."""
 

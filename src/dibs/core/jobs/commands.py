@@ -92,7 +92,8 @@ class JobCommands:
     def cancel_unasked(self, target: Target, action: str, cause: str) -> None:
         """Cancels tasks that no user asked the server to cancel, and notes that in the audit log."""
         if task_ranges := self._tasks.find(target):
-            self._context.audit(action, target.job, task_ranges[0].spec.user, cause)
+            if not task_ranges[0].spec.action:
+                self._context.audit(action, target.job, task_ranges[0].spec.user, cause)
             self.cancel(target, cause)
 
     def cancel(self, target: Target, cause: str | None, force: bool = False) -> None:
