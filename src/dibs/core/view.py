@@ -81,9 +81,13 @@ class SchedulerView:
         return self._core.fleet.total
 
     @property
+    def pools(self) -> Worker:
+        """The resources that belong to the whole site, with all that holds or has booked a part of them."""
+        return self._core.fleet.pools
+
+    @property
     def pools_free(self) -> Mapping[str, int]:
-        """What is free of each resource that belongs to the whole site."""
-        return self._core.fleet.pools.free
+        return self.pools.free
 
     def could_hold(self, shape: Shape) -> bool:
         """Whether any known worker, online or not, could hold the shape if it were empty."""
@@ -206,6 +210,10 @@ class SchedulerView:
     def claims(self) -> Mapping[int, Claim]:
         """The claims that have not ended, or that still hold capacity."""
         return self._core.claims.live
+
+    def confines(self, claim: int) -> bool:
+        """Whether the jobs of a claim run in its capacity. Those of a pool booking may use any worker."""
+        return self.claims[claim].shape.needs_worker if claim in self.claims else bool(claim)
 
     def end_of(self, claim: Claim) -> int:
         """Gives the time at which the claim must end, which a booking can bring forward for a lease."""

@@ -10,11 +10,11 @@ from dibs.core.view import (
 )
 from dibs.model.errors import BusyError, DibsError, InvalidError, NotAllowedError
 from dibs.model.records import Claim
-from dibs.model.resources import CPU, Needs, Shape, amounts_to_json, device_ids, parse_shape, settled
+from dibs.model.resources import CPU, Needs, Shape, amounts_to_json, device_ids, settled
 from dibs.model.states import LIVE_CLAIM, ClaimState, Kind
 from dibs.model.text.timestamps import rfc3339
 from dibs.server.api.principal import Principal
-from dibs.server.claims import workflow_slots
+from dibs.server.claims import site_resources, workflow_slots
 from dibs.server.claims.booking_times import Times
 from dibs.server.claims.gpu_share import with_share
 from dibs.server.claims.holders import holders
@@ -23,6 +23,8 @@ from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs import submit, validate
 from dibs.server.jobs.validate import ValidatedJob
 from dibs.system import clock
+
+_MOST_REPLANS = 8
 
 
 def refusal_hint(answer: SlotSearch, search_helps: bool) -> str:
@@ -67,7 +69,8 @@ class Plan:
             0,
             Kind.BOOKING,
             caller.user,
-            validate.shape(spec.needs, caller.user, commit_loop.settings),
+            site_resources.alone(spec.needs, caller.user, commit_loop.settings)
+            or validate.shape(spec.needs, caller.user, commit_loop.settings),
             ClaimState.CONFIRMED,
             self._now,
         )
@@ -85,10 +88,10 @@ class Plan:
             if spec.needs != Needs():
                 raise InvalidError("downtime takes a whole worker, so it has no needs")
             wanted.kind, wanted.shape = Kind.DOWNTIME, Shape(((CPU, 1),), worker=spec.downtime)
+        if spec.workflow:
+            self._workflow(spec, wanted)
+            return self
         with self._planner.pencil() as pencil:
-            if spec.workflow:
-                self._workflow(spec, wanted, pencil)
-                return self
             commit_loop.view.check_booking_needs(wanted)
             length_ms = self._times.length(spec, wanted.start)
             starts = self._times.firings(spec, wanted.start, length_ms) if spec.cron else [wanted.start]
@@ -104,19 +107,46 @@ class Plan:
                     break
         return self
 
-    def _workflow(self, spec: BookingSpec, wanted: Claim, pencil: Callable[[Claim], None]) -> None:
+    def _workflow(self, spec: BookingSpec, wanted: Claim) -> None:
+        """Plans the steps, and one more booking for the site resources that are held across them.
+
+        If those are not free for that long, the steps that use them are planned again from when they are.
+        """
+        workflow_slots.check_spec(spec, holds := not wanted.shape.needs_worker)
+        view, users = self._commit_loop.view, list[str]()
+        if holds:
+            view.check_booking_needs(wanted)
+            self._validated_jobs, users = site_resources.share_among_steps(wanted.shape, self._validated_jobs)
+        view.check_submit(submit.Submission(self._commit_loop, self._caller, self._validated_jobs).event)
+        may_wait, free_from = spec.asap or next(iter(self._validated_jobs)) not in users, wanted.start
+        for tries_left in reversed(range(_MOST_REPLANS)):
+            self.bookings = []
+            with self._planner.pencil() as pencil:
+                self._steps(spec, wanted, dict.fromkeys(users, free_from), pencil)
+                if self._refusal or not holds:
+                    return
+                slots = [one for one in self.bookings if one.name in users]
+                start, end = min(one.start for one in slots), max(one.end for one in slots)
+                hold = replace(
+                    wanted, step=True, start=start, end=end, held_for=tuple(one.id for one in slots)
+                )
+                hold.name = wanted.name or ", ".join(dict(wanted.shape.amounts))
+                if not self._add(hold, may_wait and tries_left > 0, pencil):
+                    return
+            if (free_from := self.bookings[-1].start) == start:
+                return
+
+    def _steps(
+        self, spec: BookingSpec, wanted: Claim, not_before: dict[str, int], pencil: Callable[[Claim], None]
+    ) -> None:
         """Plans each step in the earliest slot after its dependencies. Only the first has a set start."""
-        workflow_slots.check_spec(spec)
-        self._commit_loop.view.check_submit(
-            submit.Submission(self._commit_loop, self._caller, self._validated_jobs).event
-        )
         ends: dict[str, int] = {}
         for step, validated in self._validated_jobs.items():
             workflow_slots.check_step(step, validated, ends)
             shape, length_ms = workflow_slots.size(
                 step, validated, validated.scheduling.shape, self._commit_loop.view, wanted.user
             )
-            start = max([wanted.start, *(ends[name] for _, name in validated.after)])
+            start = max([not_before.get(step, wanted.start), *(ends[name] for _, name in validated.after)])
             slot = replace(wanted, name=step, step=True, shape=shape, start=start, end=start + length_ms)
             if not self._add(slot, spec.asap or bool(ends), pencil):
                 return
@@ -165,7 +195,7 @@ class Plan:
         base = settled(wanted.shape, wanted.grant)
         if change.needs.gpu is not None:  # A new number of GPUs replaces the ids that were named.
             base = replace(base, device=None)
-        shape = parse_shape(change.needs, base)
+        shape = site_resources.resized(wanted, change.needs, base, self._commit_loop.settings)
         wanted = replace(wanted, shape=shape, grant=(), start=max(start, self._now))
         if not self._planner.find(wanted).booking:
             view.check_booking_needs(wanted)
@@ -195,11 +225,6 @@ class Plan:
         return found
 
     def _find(self, wanted: Claim, asap: bool) -> bool:
-        for name, _ in wanted.shape.amounts:
-            if name in self._commit_loop.view.pools_free:
-                raise InvalidError(
-                    f"{name} belongs to the whole site, and a booking holds capacity on one worker"
-                )
         answer = self._planner.find(wanted, asap, self._when.preempt, self._caller.admin)
         if answer.booking is None:
             self._refusal = wanted, answer
@@ -215,7 +240,7 @@ class Plan:
             cause = answer.cause or f"the capacity is {answer.obstacle(named)}"
             if self._when.asap and not (answer.cause or answer.earmarked):
                 cause += ", with no end"
-            step = f"step {wanted.name}: " if self._validated_jobs else ""
+            step = f"{'' if wanted.held_for else 'step '}{wanted.name}: " if self._validated_jobs else ""
             return Availability(
                 available=None if answer.unknown else False,
                 blocked_by=list(map(str, filter(None, answer.in_the_way))),
@@ -277,7 +302,8 @@ class Plan:
         commit_loop.apply(Book(self.bookings, self.displaced))
         if not self._validated_jobs:
             return found, {}
-        for validated, booking in zip(self._validated_jobs.values(), self.bookings, strict=True):
+        slots = (booking for booking in self.bookings if not booking.held_for)
+        for validated, booking in zip(self._validated_jobs.values(), slots, strict=True):
             validated.scheduling = replace(validated.scheduling, claim=booking.id)
         try:
             return found, submit.Submission(commit_loop, self._caller, self._validated_jobs).commit()

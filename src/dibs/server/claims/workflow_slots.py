@@ -18,10 +18,13 @@ from dibs.server.jobs.validate import ValidatedJob
 _MAX_PARALLEL = 1024
 
 
-def check_spec(spec: BookingSpec) -> None:
-    if spec.needs != Needs() or spec.preempt or any((spec.length, spec.until, spec.cron, spec.downtime)):
+def check_spec(spec: BookingSpec, holds: bool = False) -> None:
+    """With `holds`, the spec's needs are site resources that the workflow holds across its steps."""
+    has_needs = spec.needs != Needs() and not holds
+    if has_needs or spec.preempt or any((spec.length, spec.until, spec.cron, spec.downtime)):
         raise InvalidError(
-            "a workflow's steps say what they need and for how long", "give only --at or --asap"
+            "a workflow's steps say what they need and for how long",
+            "give only --at or --asap, and --resource for a resource of this site that the steps share",
         )
 
 

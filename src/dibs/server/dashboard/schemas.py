@@ -46,7 +46,10 @@ class Bar(Struct, kw_only=True):
 class Track(Struct):
     name: str
     state: str
-    """The worker's state, or `peer` for a worker at another site, where only this site's bookings show."""
+    """The worker's state, or `peer` for a worker at another site, where only this site's bookings show.
+
+    The track `(site)` has the state `site`, and shows who holds the resources that all workers share.
+    """
     total: Amounts
     free: Amounts
     devices: list[DeviceView]

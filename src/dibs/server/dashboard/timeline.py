@@ -7,8 +7,8 @@ from functools import lru_cache
 from dibs.core.view import (
     Worker,
 )
-from dibs.model.records import Claim, display_name
-from dibs.model.resources import amounts_to_json, device_ids
+from dibs.model.records import SITE_POOLS, Claim, display_name
+from dibs.model.resources import Amounts, amounts_to_json, device_ids
 from dibs.model.states import LIVE_CLAIM
 from dibs.model.text.timestamps import NEVER, rfc3339
 from dibs.server.admin import views
@@ -44,13 +44,21 @@ class Tracks:
         self._partial = len(closed) == _CLOSED_CLAIMS
         for claim in (*commit_loop.view.claims.values(), *closed):
             if claim.worker and claim.start < end and self._end_of(claim) > max(start, claim.start):
-                self._claims.setdefault(display_name(claim.worker), []).append(claim)
+                pooled = not claim.site and self._pooled(claim.grant)
+                for name in {display_name(claim.worker), *([SITE_POOLS] if pooled else [])}:
+                    self._claims.setdefault(name, []).append(claim)
+
+    def _pooled(self, grant: Amounts) -> Amounts:
+        return tuple(pair for pair in grant if pair[0] in self._commit_loop.view.pools.total)
 
     def _end_of(self, claim: Claim) -> int:
         return min(self._commit_loop.view.end_of(claim), claim.ended_at or NEVER)
 
     def names(self, search: str) -> list[str]:
-        """Returns the workers whose name, labels or GPU models contain `search`. Peers' workers come last."""
+        """Returns the workers whose name, labels or GPU models contain `search`.
+
+        The track of the site's resources follows them, and peers' workers come last.
+        """
         search = search.strip().casefold()
 
         def wanted(worker: Worker) -> bool:
@@ -62,7 +70,10 @@ class Tracks:
         at_peers = [
             name for name, claims in self._claims.items() if claims[0].site and search in name.casefold()
         ]
-        return sorted(own, key=_natural_key) + sorted(at_peers, key=_natural_key)
+        pooled = any(
+            search in f"{SITE_POOLS} {name}".casefold() for name in self._commit_loop.view.pools.total
+        )
+        return sorted(own, key=_natural_key) + [SITE_POOLS] * pooled + sorted(at_peers, key=_natural_key)
 
     def track(self, name: str) -> Track | None:
         """Returns a worker's track, or None if the worker has been removed since `names` listed it."""
@@ -72,6 +83,8 @@ class Tracks:
         )
         partial, claims = self._partial or len(claims) > _CLAIMS_PER_WORKER, claims[:_CLAIMS_PER_WORKER]
         bars = [self._claim(claim) for claim in claims]
+        if name == SITE_POOLS:
+            return self._site_track(bars, partial)
         if worker := view.workers.get(name):
             shown = views.worker_view(worker, self._commit_loop.gateway.sessions)
             bars += [*self._runs(name, worker), *self._plans(worker)]
@@ -84,6 +97,14 @@ class Tracks:
         devices = [DeviceView(gpu.id, gpu.model, gpu.mem_bytes, 0, False) for gpu in gpus.values()]
         devices.sort(key=lambda device: _natural_key(device.id))
         return Track(name, "peer", {}, {}, devices, bars, partial)
+
+    def _site_track(self, claims: list[Bar], partial: bool) -> Track:
+        """Shows the claims and the running jobs that hold the site's resources, each with only that part."""
+        pools = self._commit_loop.view.pools
+        bars = claims + self._bars(running(pools, self._start, self._end))
+        for bar in bars:
+            bar.granted, bar.devices = {n: bar.granted[n] for n in pools.total if n in bar.granted}, []
+        return Track(SITE_POOLS, "site", dict(pools.total), dict(pools.free), [], bars, partial)
 
     def _claim(self, claim: Claim) -> Bar:
         live = claim.state in LIVE_CLAIM
@@ -104,7 +125,10 @@ class Tracks:
         history, devices = self._commit_loop.store.history, len(worker.machine.devices) if worker else 0
         stretches = past(history, name, devices, self._start, self._end, self._step_ms)
         stretches += running(worker, self._start, self._end) if worker else []
-        titles = history.titles(
+        return self._bars(stretches)
+
+    def _bars(self, stretches: list[Stretch]) -> list[Bar]:
+        titles = self._commit_loop.store.history.titles(
             {job for one in stretches if len(one.jobs) <= _JOBS_PER_BAR for job in one.jobs}
         )
         return [self._run(one, titles) for one in stretches]

@@ -158,7 +158,9 @@ def _apply_updates(commit_loop: CommitLoop, fields: Fields, now: SchedulingSpec)
     needs = convert({name: fields[name] for name in Needs.__struct_fields__ if name in fields}, Needs)
     known = kind if kind in settings.kinds else None
     current = _as_needs(replace(now.shape, worker=None) if now.each_worker else now.shape, fields)
-    if current != _as_needs(validate.shape(needs, now.user, settings, bool(now.claim), known), fields):
+    claim = commit_loop.store.queries.claim(now.claim) if now.claim else None
+    inside = claim.shape.needs_worker if claim else bool(now.claim)
+    if current != _as_needs(validate.shape(needs, now.user, settings, inside, known), fields):
         fields |= dict.fromkeys(Needs.__struct_fields__) | to_builtins(current)
         if now.each_worker:
             fields["require"] = needs.require or current.require

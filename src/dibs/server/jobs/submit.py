@@ -77,7 +77,9 @@ def _checked_steps(
     def check_in_full(step: str, spec: JobSpec) -> ValidatedJob:
         is_copy = spec.copy_of is not None
         inherited = copies.inherited(commit_loop.store, caller, spec) if is_copy else workflow.environment
-        job = validate.validated(spec, caller, commit_loop.settings, step, inherited, programs.get(step))
+        job = validate.validated(
+            spec, caller, commit_loop.settings, step, inherited, programs.get(step), commit_loop.view.confines
+        )
         job = copies.adjusted(commit_loop.store, job) if is_copy else job
         job.environment = environments.setdefault(job.environment, job.environment)
         if spec.site is not None and not booked and (job.scheduling.claim or spec.site != commit_loop.name):
@@ -132,7 +134,8 @@ def _apply_limits(
     if chosen is None and len(view.groups_of(user)) > 1:
         chosen = environment.get("DIBS_GROUP") or None
     # A job in a lease or booking uses capacity that has been counted already.
-    group = view.effective_group(user, claim.group) if claim else view.choose_group(user, chosen)
+    counted = claim and (claim.shape.needs_worker or spec.group is None)
+    group = view.effective_group(user, claim.group) if claim and counted else view.choose_group(user, chosen)
     scheduling = job.scheduling if group == job.scheduling.group else replace(job.scheduling, group=group)
     job.scheduling, notes = view.within_limits(scheduling, spec.time is not None, spec.grace is not None)
     job.notes = [*job.notes, *option_notes.surprises(spec, environment), *notes]

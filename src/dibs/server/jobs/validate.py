@@ -3,7 +3,7 @@
 import os
 import re
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -91,8 +91,12 @@ def validated(
     step: str,
     inherited: Mapping[str, str],
     checked: CheckedProgram | None = None,
+    confines: Callable[[int], bool] = bool,
 ) -> ValidatedJob:
-    """`checked` is the result of `program_of`, if that has been called already."""
+    """`checked` is the result of `program_of`, if that has been called already.
+
+    `confines` says whether a claim has a worker. A job in one that has none needs the site's defaults.
+    """
     program, items = checked or program_of(spec, caller)
     name, after = name_of(spec, step), dependencies(spec)
     size = len(ids.Indices(program.array)) if program.array and not spec.each_worker else 1
@@ -112,7 +116,14 @@ def validated(
         )
     program = replace(program, options=options_for_a_copy(spec, step))
     return ValidatedJob(
-        spec, name, _scheduling_spec(spec, caller.user, settings), program, items, size, environment, after
+        spec,
+        name,
+        _scheduling_spec(spec, caller.user, settings, confines),
+        program,
+        items,
+        size,
+        environment,
+        after,
     )
 
 
@@ -210,7 +221,9 @@ def parse_start(text: str, timezone: str | None, option: str = "--at") -> int:
     return max(moment, now)
 
 
-def _scheduling_spec(spec: JobSpec, user: str, settings: Settings) -> SchedulingSpec:
+def _scheduling_spec(
+    spec: JobSpec, user: str, settings: Settings, confines: Callable[[int], bool]
+) -> SchedulingSpec:
     """Lays the options that were given over the defaults of dibs, of the site and of the job's kind."""
     kind = _kind(spec, settings)
     exempt_from_limit = bool(spec.service or spec.lease or spec.booking)
@@ -221,7 +234,7 @@ def _scheduling_spec(spec: JobSpec, user: str, settings: Settings) -> Scheduling
         "priority": (kind and kind.priority) or 0,
     }
     values = defaults | options.parsed_values(spec, Destination.SCHEDULING)
-    needed = shape(spec, user, settings, bool(spec.lease or spec.booking), spec.kind)
+    needed = shape(spec, user, settings, confines(_claim(spec) or 0), spec.kind)
     if spec.image is not None:
         engine = labels.APPTAINER if spec.image.endswith(IMAGE_FILE) else labels.CONTAINER
         needed = replace(needed, require=labels.normalised((*needed.require, engine)))

@@ -78,9 +78,10 @@ const AMOUNTS = {
   disk: (value) => `${size(value)} of disk`,
 };
 
-/** Words an amount of a named resource. The rule for sizes is that of `is_shown_as_size` in the server. */
-const named = (name, value) =>
-  value >= 1e9 || value % 2 ** 20 === 0 ? `${size(value)} of ${name}` : `${value} ${name}`;
+/** Whether an amount of a named resource is written as a size. The server's `is_shown_as_size` agrees. */
+export const isNamedSize = (value) => value >= 1e9 || value % 2 ** 20 === 0;
+
+const named = (name, value) => (isNamedSize(value) ? `${size(value)} of ${name}` : `${value} ${name}`);
 
 export function amounts(values, upTo = {}) {
   const names = [...new Set([...Object.keys(AMOUNTS), ...Object.keys(values)])].filter(

@@ -47,7 +47,11 @@ export const describe = (bar) =>
 export const placeText = (worker, devices) =>
   devices.length ? `${worker}, ${devices.length > 1 ? "GPUs" : "GPU"} ${devices.join(", ")}` : worker;
 
-export const laneName = ({ device }) => (device ? `GPU ${device.id}` : "CPUs");
+/** The name of the track for the resources that all workers share, and the place of a booking of only those. */
+export const SITE = "(site)";
+
+export const laneName = ({ worker, device }) =>
+  device ? `GPU ${device.id}` : worker.name === SITE ? "Shared" : "CPUs";
 
 /** Says how a lane's GPU is doing now, as `{state, note}`, if there is anything to say. */
 export function gpuState({ worker, device }) {

@@ -50,11 +50,11 @@ function shiftedGpus(booking, grabbed, target) {
     : null;
 }
 
-/** A drag of a whole booking from one lane to another. A booking at a peer can change only its time. */
+/** A drag of a whole booking from one lane to another. At a peer or among the site's resources, only the time changes. */
 export function moved(cursor, booking, grabbed, target, shiftMs) {
   const from = shiftMs ? Math.max(now(), nearest(cursor.range, booking.from + shiftMs)) : booking.from;
-  const atPeer = [grabbed, target].some((lane) => lane.worker.state === "peer");
-  const gpus = !atPeer && shiftedGpus(booking, grabbed, target);
+  const stays = [grabbed, target].some((lane) => ["peer", "site"].includes(lane.worker.state));
+  const gpus = !stays && shiftedGpus(booking, grabbed, target);
   const lanes = gpus
     ? lanesOf(cursor, target.worker.name, gpus)
     : lanesOf(cursor, booking.worker, booking.devices);

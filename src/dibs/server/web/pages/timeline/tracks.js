@@ -3,27 +3,30 @@
 import { h } from "../dom.js";
 import { now } from "../live.js";
 import { badge } from "../parts.js";
-import { number, plural, size } from "../words.js";
+import { amounts, number, plural, size } from "../words.js";
 import { across, drawBar } from "./bars.js";
-import { gpuState, laneName } from "./describe.js";
+import { gpuState, laneName, SITE } from "./describe.js";
 
+const OPEN = ["ready", "site"];
 const CLOSED_GPUS = { aside: "Set aside", outside: "In use outside dibs" };
 
 function workerSummary({ name, state, total, devices, partial }) {
   const model = devices[0]?.model?.replace(/^NVIDIA /, "");
   const gpus = devices.length > 0 && model && `${devices.length} × ${model}`;
-  const rest = state !== "peer" && `${plural(total.cpu, "CPU")}${total.mem ? `, ${size(total.mem)}` : ""}`;
+  const machine = () => `${plural(total.cpu, "CPU")}${total.mem ? `, ${size(total.mem)}` : ""}`;
+  const rest = name === SITE ? amounts(total) : state !== "peer" && machine();
   return h(
     "div.about",
     {},
-    h("div", {}, h("strong", { title: name }, name), state !== "ready" && badge(state)),
+    h("div", {}, h("strong", { title: name }, name), !OPEN.includes(state) && badge(state)),
     [gpus, rest, partial && "Zoom in to see every claim"].filter(Boolean).map((text) => h("small", {}, text)),
   );
 }
 
 function laneLabel(lane) {
   const { state, note } = gpuState(lane) ?? {};
-  const more = lane.device ? note : `(${number(lane.worker.free.cpu ?? 0)} free now)`;
+  const { name, free } = lane.worker;
+  const more = lane.device ? note : `(${name === SITE ? amounts(free) || "none" : number(free.cpu ?? 0)} free now)`;
   const title = [laneName(lane), more].filter(Boolean).join(" ");
   return h(
     "div",
@@ -46,7 +49,7 @@ function gpuMark(lane, range) {
 export function track({ worker, lanes, blocks, height }, view) {
   // A worker whose state is unknown, or that takes no new work, must not look free.
   const closed =
-    worker.state !== "ready" &&
+    !OPEN.includes(worker.state) &&
     h("b.closed", { vars: across(view.range, worker.state === "peer" ? 0 : now(), Infinity) });
   return h(
     "div.track",

@@ -4,8 +4,10 @@ import { h, update } from "../../dom.js";
 import { now } from "../../live.js";
 import { field } from "../../parts.js";
 import { DAY, number, size } from "../../words.js";
+import { SITE } from "../describe.js";
 import { fieldValue } from "../times.js";
 import { PeriodFields } from "./period.js";
+import { parseResources } from "./requests.js";
 
 const REPEATS = { "": "Never", daily: "Every day", weekdays: "Monday to Friday", weekly: "Every week" };
 
@@ -25,7 +27,9 @@ export class Fields {
     gpu: textInput({ inputmode: "decimal", placeholder: "0", oninput: () => this.#dropOtherCount() }),
     cpu: textInput({ inputmode: "decimal" }),
     mem: textInput(),
+    resource: textInput({ placeholder: "such as licence=1, scratch=2T" }),
   };
+  #machine;
   #repeat = h(
     "select",
     { oninput: () => this.#showLastDay() },
@@ -39,8 +43,8 @@ export class Fields {
     this.#workers = new Map(workers.map(({ name, devices }) => [name, devices.map((one) => one.id)]));
     this.#booking = booking;
     this.#period = new PeriodFields(draft, booking?.state === "active");
-    const { name, gpu, cpu, mem } = this.#texts;
-    const needs = h("div.fields.three", {}, field("GPUs", gpu), field("CPUs", cpu), field("Memory", mem));
+    const { name, gpu, cpu, mem, resource } = this.#texts;
+    this.#machine = h("div.fields.three", {}, field("GPUs", gpu), field("CPUs", cpu), field("Memory", mem));
     const spansSites = booking?.parts.length > 0;
     this.#where.disabled = booking?.state === "active";
     this.root = h(
@@ -50,7 +54,8 @@ export class Fields {
         booking?.kind !== "downtime" && [
           h("div.fields", {}, field("Where", this.#where), field("Name", name)),
           this.#gpus,
-          needs,
+          this.#machine,
+          (this.#workers.has(SITE) || Boolean(draft.resource)) && field("Resources", resource),
         ],
       this.#period.root,
       !booking && h("div.fields.even", {}, field("Repeat", this.#repeat), field("Last day", this.#lastDay)),
@@ -66,7 +71,7 @@ export class Fields {
     const { worker, devices } = changes;
     if (worker) this.#workers.set(worker, [...new Set([...(this.#workers.get(worker) ?? []), ...devices])]);
     const names = [...this.#workers.keys()].filter(
-      (one) => one === worker || !(this.#booking && one.includes("/")),
+      (one) => one === worker || !(this.#booking && (one.includes("/") || [one, worker].includes(SITE))),
     );
     update(
       this.#where,
@@ -89,6 +94,8 @@ export class Fields {
       lastDay: this.#lastDay.value,
       series: this.#series.firstChild.checked,
     };
+    if (!parseResources(draft.resource)) draft.error ??= "Write each resource as NAME=AMOUNT.";
+    if (draft.worker === SITE && !draft.resource) draft.error ??= "Name the resources to book.";
     if (draft.repeat && draft.from === null) draft.error ??= "A booking that repeats must start after now.";
     if (draft.repeat && !draft.lastDay) draft.error ??= "Give the last day.";
     return draft;
@@ -109,6 +116,7 @@ export class Fields {
   #showGpus(chosen) {
     const ids = this.#workers.get(this.#where.value) ?? [];
     this.#gpus.hidden = !ids.length;
+    this.#machine.hidden = this.#where.value === SITE;
     this.#gpus.replaceChildren(
       ...ids.map((id) => checkbox(`GPU ${id}`, { value: id, checked: chosen.includes(id) })),
     );

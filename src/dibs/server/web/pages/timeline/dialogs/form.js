@@ -6,6 +6,7 @@ import { h, update } from "../../dom.js";
 import { now, refreshNow } from "../../live.js";
 import { button, dialog, toast } from "../../parts.js";
 import { problem } from "../../words.js";
+import { SITE } from "../describe.js";
 import { Fields } from "./fields.js";
 import { asBar, changeOf, draftOf, newBooking } from "./requests.js";
 import { judge } from "./verdict.js";
@@ -27,7 +28,7 @@ export async function showEditing(id, timeline, place) {
   const booking = await get(`/bookings/${id}`).then(asBar, (error) => toast(problem(error)));
   if (!booking) return;
   // A multi-site booking can change only its times.
-  const { worker, devices } = booking.parts.length || !place ? booking : place;
+  const { worker, devices } = booking.parts.length || !place || place.worker === SITE ? booking : place;
   const draft = { ...draftOf(booking), ...place, worker, devices };
   if (draft.from !== booking.from) draft.from = startOf(draft);
   // The lanes are in the worker's order, which may not be the order of the booking's GPUs.

@@ -1,14 +1,16 @@
 // Turns the booking form's draft into requests, for a new booking or for a change to one.
 //
 // A draft has `worker` (null for any), `devices`, the times `from` (null for now) and `to`, and the texts `gpu`,
-// `cpu`, `mem` and `name`. A new booking's has `repeat` and `lastDay` too, and a change's has `series`.
+// `cpu`, `mem`, `resource` and `name`. A new booking's has `repeat` and `lastDay` too, and a change's has `series`.
 
 import { get, post, request } from "../../api.js";
 import { now } from "../../live.js";
-import { MINUTE, plural, sentence } from "../../words.js";
-import { placeText } from "../describe.js";
+import { isNamedSize, MINUTE, plural, sentence } from "../../words.js";
+import { placeText, SITE } from "../describe.js";
 import { periodText } from "../times.js";
 
+const BUILT_IN = ["cpu", "gpu", "mem", "mem_peak", "disk"];
+const UNITS = { TiB: 2 ** 40, TB: 1e12, GiB: 2 ** 30, GB: 1e9, MiB: 2 ** 20, B: 1 };
 const timezone = Intl.DateTimeFormat().resolvedOptions().timeZone;
 const iso = (moment) => new Date(moment).toISOString();
 
@@ -20,6 +22,20 @@ export const asBar = (booking) => ({
   to: Date.parse(booking.end),
   members: [],
 });
+
+/** Reads a text such as `licence=1, scratch=2T` as amounts by name, or gives null if it has another form. */
+export function parseResources(text = "") {
+  const pairs = text.split(/,\s*(?=[A-Za-z])/).filter(Boolean).map((part) => part.split("=").map((side) => side.trim()));
+  const isValid = pairs.every((pair) => pair.length === 2) && new Map(pairs).size === pairs.length;
+  return isValid ? Object.fromEntries(pairs) : null;
+}
+
+function resourceText(granted) {
+  const unit = (value) => Object.keys(UNITS).find((one) => value % UNITS[one] === 0);
+  const exact = (value) => (isNamedSize(value) ? value / UNITS[unit(value)] + unit(value) : value);
+  const named = Object.entries(granted).filter(([name]) => !BUILT_IN.includes(name));
+  return named.map(([name, value]) => `${name}=${exact(value)}`).join(", ");
+}
 
 function report(verb, { bookings, confirmed, warnings }) {
   const [{ id, kind, worker, devices, from, to }, ...later] = bookings.map(asBar);
@@ -37,14 +53,16 @@ function cron({ from, repeat }) {
 function spec(draft, asap = false) {
   const [worker, site] = draft.worker?.split("/").reverse() ?? [];
   const minutes = Math.ceil((draft.to - (draft.from ?? now())) / MINUTE);
+  const resource = parseResources(draft.resource);
+  const onWorker = {
+    gpu: draft.gpu || (draft.resource ? 0 : undefined),
+    device: draft.devices.join(",") || undefined,
+    cpu: draft.cpu || undefined,
+    mem: draft.mem || undefined,
+    require: worker ? [`name=${worker}`] : [],
+  };
   return {
-    needs: {
-      gpu: draft.gpu || undefined,
-      device: draft.devices.join(",") || undefined,
-      cpu: draft.cpu || undefined,
-      mem: draft.mem || undefined,
-      require: worker ? [`name=${worker}`] : [],
-    },
+    needs: { resource, ...(worker !== SITE && onWorker) },
     share: true,
     site: site ? [site] : [],
     at: draft.from === null ? undefined : iso(draft.from),
@@ -88,6 +106,7 @@ export const draftOf = ({ worker, devices, from, to, granted, name }) => ({
   gpu: String(granted.gpu),
   cpu: String(granted.cpu),
   mem: `${Number((granted.mem / 2 ** 30).toFixed(3))}GiB`,
+  resource: resourceText(granted),
   name: name ?? "",
   series: false,
 });
@@ -100,6 +119,7 @@ export function changeOf(booking) {
   function changes(draft) {
     const given = (name, value) => (differs(draft, name) ? value : undefined);
     const placed = ["worker", "devices", "gpu"].some((name) => differs(draft, name));
+    const dropped = Object.keys(parseResources(before.resource)).map((name) => [name, 0]);
     return {
       at: given("from", draft.from === null ? "now" : iso(draft.from)),
       until: given("to", iso(draft.to)),
@@ -108,6 +128,7 @@ export function changeOf(booking) {
         device: (placed && draft.devices.join(",")) || undefined,
         cpu: given("cpu", draft.cpu || undefined),
         mem: given("mem", draft.mem || undefined),
+        resource: given("resource", { ...Object.fromEntries(dropped), ...parseResources(draft.resource) }),
         require: given("worker", [`name=${draft.worker}`]),
       },
       name: given("name", draft.name),
