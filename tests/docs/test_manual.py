@@ -15,7 +15,15 @@ MANUAL = sorted(DOCS.rglob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]
 SOURCE_FOLDERS = ["src", "tests", "benchmarks", "examples", "docs", ".ci"]
 # On these pages, a flag that stands by itself may belong to Slurm or Snakemake.
-ABOUT_OTHER_PROGRAMS = {"sbatch.md", "srun.md", "slurm-scripts.md", "providers.md", "snakemake.md"}
+ABOUT_OTHER_PROGRAMS = {
+    "bazel.md",
+    "remote-execution.md",
+    "sbatch.md",
+    "srun.md",
+    "slurm-scripts.md",
+    "providers.md",
+    "snakemake.md",
+}
 ABOUT_OTHER_PROGRAMS |= {"coming-from-slurm.md", "slurm-commands.md"}
 # On these pages, a file name without a folder is one of the project's, and not the reader's `train.py`.
 ABOUT_THE_SOURCE = {"architecture.md", "CONTRIBUTING.md"}

@@ -1,4 +1,4 @@
-"""The conda environments that `tests/install-soak-programs` makes."""
+"""The environments that `tests/install-soak-programs` makes."""
 
 import sys
 from pathlib import Path

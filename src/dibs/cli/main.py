@@ -21,6 +21,7 @@ _SECTIONS = {
         "wait": "commands.jobs.wait",
         "logs": "commands.jobs.logs",
         "fetch": "commands.jobs.fetch",
+        "bazelrc": "commands.bazelrc",
         "notify": "admin.notify",
     },
     "Inspect jobs": {

@@ -20,7 +20,7 @@ NEEDS_RESTART = frozenset(
     (
         *WORKER_KEYS,
         *("no_worker", "listen", "advertise", "fleet", "local_users", "store", "worker_timeout"),
-        *("providers", "file_store", "otlp_endpoint"),
+        *("providers", "file_store", "otlp_endpoint", "remote_execution"),
     )
 )
 """The keys that a server reads only when it starts."""

@@ -124,6 +124,8 @@ def site_losses(old: Settings, new: Settings) -> list[str]:
             f"moves the server from {join_address(*old.listen)} to {join_address(*new.listen)}, "
             "where the workers and users that have its old address may not find it"
         )
+    if old.remote_execution and not new.remote_execution:
+        losses.append("stops serving builds: without --remote-execution, Bazel cannot connect")
     if old.local_users and not new.local_users:
         losses.append("shuts out this machine's other accounts: without --local-users, they need a token")
     if without_secrets("store", old.store) != without_secrets("store", new.store):

@@ -110,6 +110,7 @@ class Settings(Struct, frozen=True):
     sized_pools: frozenset[str] = frozenset()
     """The site resources that were declared as sizes, so that a request for one needs a unit."""
     listen: tuple[str, int] | None = None
+    remote_execution: tuple[str, int] | None = None
     advertise: str | None = None
     fleet: bool = False
     local_users: bool = False
@@ -164,6 +165,7 @@ class _RawSettings(_RawWorkerSettings, kw_only=True):
     """A server's keys and flags as written. They include those of its built-in worker."""
 
     listen: str | None = None
+    remote_execution: str | None = None
     advertise: str | None = None
     fleet: bool = False
     local_users: bool = False
@@ -254,7 +256,11 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         pools = tuple(sorted(parse_amounts(Needs(resource=raw.site_resource).given()).items()))
     with error_context("listen"):
         listen = None if raw.listen is None else split_address(raw.listen)
-    if not listen and (raw.fleet or raw.advertise):
+    with error_context("remote_execution"):
+        builds = None if raw.remote_execution is None else split_address(raw.remote_execution)
+        if builds and listen and builds[1] == listen[1] != 0:
+            raise InvalidError(f"--listen has the port {listen[1]}", "give builds a port of their own")
+    if not listen and (raw.fleet or (raw.advertise and not builds)):
         raise InvalidError("--fleet and --advertise need an address to listen on", "add --listen HOST:PORT")
     if raw.store is not None and not is_postgresql(raw.store):
         raise InvalidError(
@@ -290,6 +296,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         default_mem_bytes=mem_bytes or None,
         sized_pools=frozenset(name for name, size in raw.site_resource.items() if has_size_unit(size)),
         listen=listen,
+        remote_execution=builds,
         advertise=_checked_host("advertise", raw.advertise),
         fleet=raw.fleet,
         local_users=raw.local_users,

@@ -591,6 +591,13 @@ class IdentityJson(TypedDict):
     user: str | None
 
 
+class BuildAccessJson(TypedDict):
+    address: str
+    certificate: str
+    token: str | None
+    cpus: int
+
+
 class UserJson(TypedDict):
     user: str
     role: str

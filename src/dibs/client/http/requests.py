@@ -446,6 +446,10 @@ def revoke_tokens(ids: Iterable[str]) -> ApiRequest[list[answers.TokenJson]]:
     return ApiRequest("POST", "/tokens/revoke", body={"ids": list(ids)})
 
 
+def build_access() -> ApiRequest[answers.BuildAccessJson]:
+    return ApiRequest("POST", "/remote-execution/access")
+
+
 def users() -> ApiRequest[list[answers.UserJson]]:
     return ApiRequest("GET", "/users")
 

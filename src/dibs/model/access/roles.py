@@ -10,6 +10,8 @@ class Role(StrEnum):
     ADMIN = "admin"
     WORKER = "worker"
     PEER = "peer"
+    BUILD = "build"
+    """A user's build tool, which may use the Remote Execution API and nothing else."""
     JOB = "job"
     """A running attempt. Only a batch script may do more than requeue itself. It is never stored."""
 

@@ -57,7 +57,7 @@ async def change_tokens(context: RequestContext, step: Callable[[], T]) -> T:
         raise
 
 
-def _audit(context: RequestContext, action: str, token: Token) -> None:
+def audit_token(context: RequestContext, action: str, token: Token) -> None:
     parts = (
         f"role {token.role}",
         token.worker and f"worker {token.worker}",
@@ -75,7 +75,7 @@ def revoke(context: RequestContext, tokens: list[Token], audited: bool = True) -
     commit_loop = context.commit_loop
     commit_loop.store.access.delete_tokens(token.id for token in tokens)
     for token in tokens if audited else ():
-        _audit(context, "token.revoke", token)
+        audit_token(context, "token.revoke", token)
     for token in [token for token in tokens if token.role is Role.PEER]:
         recall(commit_loop, token.id)
     for name in filter(None, (token.worker for token in tokens)):
@@ -114,6 +114,8 @@ async def create(context: RequestContext, data: TokenSpec) -> NewToken:
         )
     if data.role is Role.JOB:
         raise InvalidError("a job's token cannot be made", "each attempt finds its own in DIBS_JOB_TOKEN")
+    if data.role is Role.BUILD:
+        raise InvalidError("a build token cannot be made here", "dibs bazelrc makes one for its caller")
     if data.user is not None:
         check_name("user", data.user)
     elif data.role is Role.USER:
@@ -134,7 +136,7 @@ async def create(context: RequestContext, data: TokenSpec) -> NewToken:
 
     def step() -> bool:
         commit_loop.store.access.add_token(token)
-        _audit(context, "token.create", token)
+        audit_token(context, "token.create", token)
         return token.role in auth.USERS_AND_ADMINS and allow_back(context, token.user or "")
 
     notes = [f"{token.user} had been revoked, and is allowed back"] * await change_tokens(context, step)
@@ -189,6 +191,6 @@ async def revoke_tokens(context: RequestContext, data: Revocation) -> list[Token
 
 
 routers = [
-    auth.routes("tokens", Role, [whoami], any_account=True),
+    auth.routes("tokens", [role for role in Role if role is not Role.BUILD], [whoami], any_account=True),
     auth.routes("tokens", auth.ADMINS, [create, list_tokens, revoke_tokens]),
 ]

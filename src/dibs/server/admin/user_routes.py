@@ -64,7 +64,7 @@ def _views(context: RequestContext, names: list[str]) -> list[UserView]:
         row, roles = rows.get(name, UserRow(name)), {token.role for token in tokens.get(name, ())}
         ways = {
             "owner": name in owners,
-            "token": roles - {Role.PEER},
+            "token": roles - {Role.PEER, Role.BUILD},
             "local": process.settings.local_users and row.local_since and not row.revoked_at,
             "peer": Role.PEER in roles,
         }
@@ -120,7 +120,7 @@ async def revoke_user(context: RequestContext, data: NamedUser) -> UserRevocatio
 
     def step() -> tuple[list[str], list[str]]:
         named = [token for token in cache.tokens.values() if token.user == user]
-        own = [token for token in named if token.role in auth.USERS_AND_ADMINS]
+        own = [token for token in named if token.role in auth.BUILDERS]
         context.commit_loop.store.access.set_revoked(user, clock.now(), context.caller.user)
         context.audit("user.revoke", user, owner=user)
         cache.revoked_users.add(user)

@@ -31,6 +31,7 @@ from dibs.server.monitoring import routes as monitoring_routes
 from dibs.server.notify import routes as notify_routes
 from dibs.server.peers import routes as peer_routes
 from dibs.server.process.state import RequestContext, ServerProcess
+from dibs.server.remote_execution import routes as build_routes
 from dibs.server.stats import routes as stats_routes
 from dibs.server.tunnels import routes as tunnel_routes
 
@@ -119,6 +120,7 @@ def create(process: ServerProcess) -> auth.AuthMiddleware:
         audit_routes,
         notify_routes,
         stats_routes,
+        build_routes,
     )
     app = _App(
         [healthz, *(router for module in modules for router in module.routers)],

@@ -27,6 +27,8 @@ USERS_AND_ADMINS = (Role.USER, Role.ADMIN)
 ADMINS = (Role.ADMIN,)
 ALSO_JOBS = (*USERS_AND_ADMINS, Role.JOB)
 """On a route with these roles, a batch script acts as its user."""
+BUILDERS = (*USERS_AND_ADMINS, Role.BUILD)
+"""The roles that may use the Remote Execution API. They are also those whose tokens stand for a person."""
 ALL_BUT_JOBS = (*USERS_AND_ADMINS, Role.WORKER, Role.PEER)
 
 _KEEPALIVE_S = 2.0
@@ -99,7 +101,7 @@ class AuthMiddleware:
         except DibsError as error:
             return await browser_sessions.send_error(send, error)
         if token and not process.token_cache.holds(token):
-            return await browser_sessions.send_error(send, _no_longer_valid(token), 401)
+            return await browser_sessions.send_error(send, no_longer_valid(token), 401)
         if given is not None and not token:
             return await browser_sessions.send_error(send, _INVALID_TOKEN if given else _NO_TOKEN, 401)
         caller = Principal(process.owner, admin=True, local=True)
@@ -112,7 +114,7 @@ class AuthMiddleware:
             """Receives the next piece of the request, unless the token has been revoked meanwhile."""
             message = await receive()
             if token and not reply.begun and not process.token_cache.holds(token):
-                raise _no_longer_valid(token)
+                raise no_longer_valid(token)
             return message
 
         try:
@@ -121,7 +123,7 @@ class AuthMiddleware:
             reply.end()
 
 
-def _no_longer_valid(token: Token) -> NotAllowedError:
+def no_longer_valid(token: Token) -> NotAllowedError:
     error = _REVOKED_USER if token_cache.is_local(token) else _INVALID_TOKEN
     return NotAllowedError(error.message, error.hint)
 
@@ -171,7 +173,7 @@ class _Responder:
         elif self._keepalive_task and self._token and not self._process.token_cache.holds(self._token):
             message = {
                 "type": "http.response.body",
-                "body": json.encode({"error": to_json(_no_longer_valid(self._token))}) + b"\n",
+                "body": json.encode({"error": to_json(no_longer_valid(self._token))}) + b"\n",
             }
         self._ended = message["type"] == "http.response.body" and not message.get("more_body")
         await self._send(message)

@@ -1,12 +1,14 @@
 """The site's file store, which accepts files, verifies them when they are read, and evicts old ones."""
 
 import asyncio
+import heapq
 import logging
 import os
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import suppress
-from functools import lru_cache
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import lru_cache, partial
 from hashlib import sha256
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from dibs.blobs.folder import Folder
@@ -17,6 +19,8 @@ from dibs.model.file_trees import Entry
 from dibs.model.protocol.worker_messages import Report
 from dibs.model.text.units import MINUTE, format_size
 from dibs.server.engine.commit_loop import Commit, CommitLoop
+from dibs.server.engine.pacing import paced, split
+from dibs.server.files.recent import RecentFiles
 from dibs.system import clock
 from dibs.system.home import Home
 from dibs.system.tree_io import BLOCK_BYTES
@@ -28,6 +32,10 @@ log = logging.getLogger(__name__)
 
 _PIN_MS = 15 * MINUTE
 """A file that no job uses yet is kept for this long after its sender's last request."""
+_USE_PRECISION_MS = MINUTE
+"""A build's use of a file is written down only if the last use on record is older than this."""
+_NOTE_EVERY_S = 1.0
+_FILES_IN_A_STEP = 1000
 _MISSING = NotFoundError("a stored file is damaged, or has been removed")
 
 
@@ -44,11 +52,17 @@ def backend(home: Home, location: str | None) -> "Folder | S3":
         raise StoreError(f"cannot use the file store {location}: {error.strerror}") from None
 
 
+def _check_sent(actual: str, claimed: str) -> None:
+    if actual != claimed:
+        raise InvalidError("a file changed while it was being sent", "send it again")
+
+
 class FileStore:
     """Stores files by their SHA-256 digest, within the limit `file_store_size`.
 
     A *tree* is a stored list of files. A file is not evicted while a live job's tree names it, or while it is
-    *pinned*, as it is between its upload and the commit of the job or result that uses it.
+    *pinned*, as it is between its upload and the commit of the job or result that uses it. The files of
+    builds belong to no job, and stay until they are the least recently used.
     """
 
     def __init__(self, commit_loop: CommitLoop, blobs: "Folder | S3") -> None:
@@ -63,7 +77,10 @@ class FileStore:
         """The output trees that are in the database, and whose files can therefore be unpinned."""
         self._verified: dict[str, object] = {}
         """The large files that have passed verification, each with its `_stamp` at that time."""
-        self._delete_lock = asyncio.Lock()
+        self._unnoted: set[str] = set()
+        """The files whose use by a build has yet to be written to the database."""
+        self._recent = RecentFiles()
+        self._delete_lock, self._freeing_lock = asyncio.Lock(), asyncio.Lock()
         self.tree = lru_cache(32)(self._tree)
         """Returns the entries of a tree, from a cache if possible. It blocks, so call it in a thread."""
         blobs.clear_incoming()
@@ -114,11 +131,42 @@ class FileStore:
             raise
         return sorted(sizes.keys() - set(held))
 
-    async def put(self, owner: str, digest: str, size: int, chunks: AsyncIterator[bytes]) -> None:
-        self._pin(owner, [digest])
-        await self._free_space(0 if self._file_table.sizes([digest]) else size)
-        self._arriving_bytes += size
-        try:
+    async def held_for_builds(self, owner: str, digests: Sequence[str]) -> dict[str, int]:
+        """Returns the sizes of those files that the owner has, and notes that a build has used them.
+
+        A build's files are not pinned, since a build tool sends again what has been evicted.
+        """
+        held, stale_before = {}, clock.now() - _USE_PRECISION_MS
+        async for file in paced(self._file_table.owned(digests, owner)):
+            if self._blobs.has(file.digest):
+                held[file.digest] = file.size
+                if file.used_at < stale_before or not file.for_builds:
+                    self._unnoted.add(file.digest)
+        return held
+
+    async def keep_noting_use(self) -> None:
+        """Writes down which files builds have used. Doing so later spares each lookup a commit."""
+        while True:
+            await asyncio.sleep(_NOTE_EVERY_S)
+            await self._note_use()
+
+    async def _note_use(self) -> None:
+        with suppress(DibsError):  # A full disk must not keep files from being deleted.
+            for digests in split(list(self._unnoted), _FILES_IN_A_STEP):
+                await self._commit_loop.transact(
+                    partial(self._file_table.use_for_builds, digests, clock.now())
+                )
+                self._unnoted.difference_update(digests)
+
+    async def put(
+        self, owner: str, digest: str, size: int, chunks: AsyncIterator[bytes], for_builds: bool = False
+    ) -> None:
+        if size <= BLOCK_BYTES:
+            content = b"".join([chunk async for chunk in chunks])
+            _check_sent(sha256(content).hexdigest(), digest)
+            await self.put_all(owner, {digest: content}, for_builds)
+            return
+        async with self._receiving(owner, {digest: size}, for_builds):
             with self._blobs.incoming() as incoming:
                 buffer = bytearray()
                 async for chunk in chunks:
@@ -127,30 +175,96 @@ class FileStore:
                         await asyncio.to_thread(incoming.write, bytes(buffer))
                         buffer.clear()
                 incoming.write(bytes(buffer))
-                if await asyncio.to_thread(incoming.finish, durable=True) != digest:
-                    raise InvalidError("a file changed while it was being sent", "send it again")
-                self._pin(owner, [digest])
-                async with self._delete_lock:
-                    pass  # Wait for any eviction that began before the pin, which may be deleting this file.
+                _check_sent(await asyncio.to_thread(incoming.finish, durable=True), digest)
+                await self._pin_for_writing(owner, [digest])
                 await asyncio.to_thread(self._blobs.put, digest, incoming)
+
+    async def put_all(self, owner: str, contents: Mapping[str, bytes], for_builds: bool = False) -> None:
+        """Stores small files, whose digests the caller has checked."""
+
+        def write(digests: list[str]) -> None:
+            for digest in digests:
+                with self._blobs.incoming() as incoming:
+                    incoming.write(contents[digest])
+                    incoming.finish(durable=True)
+                    self._blobs.put(digest, incoming)
+
+        async def store(digests: list[str]) -> None:
+            async with self._receiving(
+                owner, {digest: len(contents[digest]) for digest in digests}, for_builds
+            ):
+                await self._pin_for_writing(owner, digests)
+                await asyncio.to_thread(write, digests)
+            for digest in digests if for_builds else ():
+                self._recent.add(digest, contents[digest])
+
+        for digests in split(list(contents), _FILES_IN_A_STEP):
+            # If the caller goes, the files that have been written must still be recorded.
+            await asyncio.shield(store(digests))
+
+    @asynccontextmanager
+    async def _receiving(self, owner: str, sizes: Mapping[str, int], for_builds: bool) -> AsyncIterator[None]:
+        """Frees space for files, and records them once the block has written them."""
+        digests, commit_loop = list(sizes), self._commit_loop
+
+        def new_bytes() -> int:
+            stored = self._file_table.sizes(digests)
+            return sum(size for digest, size in sizes.items() if digest not in stored)
+
+        def record() -> None:
+            self.used_bytes += new_bytes()
+            for digest, size in sizes.items():
+                self._file_table.add(digest, size, commit_loop.now)
+            self._file_table.use(digests, owner, commit_loop.now)
+            if for_builds:
+                self._file_table.use_for_builds(digests, commit_loop.now)
+                self.unpin(digests)
+
+        self._pin(owner, digests)
+        await self._free_space(new_bytes())
+        self._arriving_bytes += sum(sizes.values())
+        try:
+            yield
         except OSError as error:
             log.error("cannot write to the file store: %s", error.strerror)
             raise StoreError(f"cannot write to the file store: {error.strerror}") from None
         finally:
-            self._arriving_bytes -= size
+            self._arriving_bytes -= sum(sizes.values())
+        await commit_loop.transact(record)
 
-        def record() -> None:
-            self.used_bytes += 0 if self._file_table.sizes([digest]) else size
-            self._file_table.add(digest, size, self._commit_loop.now)
-            self._file_table.use([digest], owner, self._commit_loop.now)
+    async def _pin_for_writing(self, owner: str, digests: list[str]) -> None:
+        self._pin(owner, digests)
+        async with self._delete_lock:
+            pass  # Wait for any eviction that began before the pin, which may be deleting these files.
 
-        await self._commit_loop.transact(record)
+    async def read_all(self, digests: Sequence[str]) -> dict[str, bytes]:
+        """Returns the content of files that fit in memory, without those that are missing or damaged."""
+        found = {
+            one: content async for one in paced(digests) if (content := self._recent.get(one)) is not None
+        }
 
-    async def read(self, digest: str) -> AsyncIterator[bytes]:
+        def read(digests: list[str]) -> list[str]:
+            for digest in digests:
+                with suppress(FileNotFoundError):
+                    if sha256(content := b"".join(self._blobs.read(digest))).hexdigest() == digest:
+                        found[digest] = content
+            return [digest for digest in digests if digest not in found]
+
+        if unread := [digest for digest in digests if digest not in found]:
+            try:
+                await self._drop_damaged(await asyncio.to_thread(read, unread))
+            except OSError as error:
+                raise StoreError(f"cannot read the file store: {error.strerror}") from None
+        return found
+
+    async def read(self, digest: str) -> AsyncGenerator[bytes, None]:
         """Yields a file's blocks, and withholds the last one unless the digest matches.
 
         A damaged file is deleted, so that it will be uploaded again.
         """
+        if (content := self._recent.get(digest)) is not None:
+            yield content
+            return
         reader, hasher = self._blobs.read(digest), sha256()
 
         def step() -> bytes | None:
@@ -158,17 +272,16 @@ class FileStore:
             return block
 
         try:
-            last = await asyncio.to_thread(step) or b""
-            while (block := await asyncio.to_thread(step)) is not None:
+            last, block = await asyncio.to_thread(lambda: (step() or b"", step()))
+            while block is not None:
                 yield last
-                last = block
+                last, block = block, await asyncio.to_thread(step)
         except FileNotFoundError:
             hasher.update(b"missing")
         except OSError as error:
             raise StoreError(f"cannot read the file store: {error.strerror}") from None
         if hasher.hexdigest() != digest:
-            log.error("the stored file %s is damaged or missing, and is dropped", digest)
-            await self._delete([digest])
+            await self._drop_damaged([digest])
             raise _MISSING
         yield last
 
@@ -235,8 +348,11 @@ class FileStore:
         return status.st_size, status.st_ctime_ns
 
     async def _free_space(self, size: int) -> None:
-        if size and (excess := self.used_bytes + self._arriving_bytes + size - self.limit_bytes) > 0:
-            await self._evict(excess, live_only=True)
+        if not (size and self.used_bytes + self._arriving_bytes + size > self.limit_bytes):
+            return
+        async with self._freeing_lock:  # One eviction usually frees enough for the uploads behind it too.
+            if (excess := self.used_bytes + self._arriving_bytes + size - self.limit_bytes) > 0:
+                await self._evict(excess, live_only=True)
             if (free := self.limit_bytes - self.used_bytes - self._arriving_bytes) < size:
                 raise BusyError(
                     f"the file store is full: that needs {format_size(size)}, and live jobs leave "
@@ -245,7 +361,7 @@ class FileStore:
                 )
 
     async def collect(self) -> None:
-        """Deletes the files that no job refers to, whether the job is live or has ended."""
+        """Deletes the files that no job, live or ended, refers to, and that no build has used of late."""
         await self._evict(None, live_only=False)
 
     async def _evict(self, excess: int | None, live_only: bool) -> None:
@@ -253,40 +369,57 @@ class FileStore:
 
         Nothing is deleted if the unneeded files would not free enough.
         """
+        await self._note_use()
         async with self._delete_lock:
             recorded, self._recorded = self._recorded, set()
             self.unpin(await self.contents(recorded))
-            known: set[str] = set()
-            needed: set[str] = set()
+            self._pins = {owner: pins for owner, pins in self._pins.items() if pins[0] > clock.steady()}
+            needed = await self.contents(known := self._file_table.trees(live_only))
 
-            def choose() -> list[str] | None:
+            def is_unneeded(digest: str) -> bool:
+                return not any(
+                    digest in kept for kept in (needed, *(pins for _, pins in self._pins.values()))
+                )
+
+            def forget(digests: list[str]) -> list[str] | None:
                 if not self._file_table.trees(live_only) <= known:
-                    return None  # A job was submitted while the trees were being read.
-                self._pins = {owner: pins for owner, pins in self._pins.items() if pins[0] > clock.steady()}
-                kept, chosen, freed = needed.union(*(pins for _, pins in self._pins.values())), [], 0
-                for digest, size in self._file_table.oldest_first():
-                    if digest not in kept and (excess is None or freed < excess + self.limit_bytes // 50):
-                        chosen.append(digest)
-                        freed += size
-                return self._forget(chosen if freed >= (excess or 0) else [])
+                    return None  # A job has been submitted since the trees were read.
+                return self._forget(list(filter(is_unneeded, digests)))
 
-            while (chosen := await self._commit_loop.transact(choose)) is None:
-                needed |= await self.contents(fresh := self._file_table.trees(live_only) - known)
-                known |= fresh
-            await asyncio.to_thread(self._delete_blobs, chosen)
+            for digests in split(await self._choose(excess, is_unneeded), _FILES_IN_A_STEP):
+                while (forgotten := await self._commit_loop.transact(partial(forget, digests))) is None:
+                    needed |= await self.contents(fresh := self._file_table.trees(live_only) - known)
+                    known |= fresh
+                await asyncio.to_thread(self._delete_blobs, forgotten)
+
+    async def _choose(self, excess: int | None, is_unneeded: Callable[[str], bool]) -> list[str]:
+        of_jobs, of_builds = self._file_table.oldest_first(False), self._file_table.oldest_first(True)
+        if excess is None:
+            expired_before = clock.now() - limits.BUILD_FILES_KEPT_MS
+            of_builds = takewhile(lambda file: file.used_at < expired_before, of_builds)
+        chosen, freed = [], 0
+        async for file in paced(heapq.merge(of_jobs, of_builds)):
+            if excess is not None and freed >= excess + self.limit_bytes // 50:
+                break
+            if is_unneeded(file.digest):
+                chosen.append(file.digest)
+                freed += file.size
+        return chosen if freed >= (excess or 0) else []
 
     def _forget(self, digests: list[str]) -> list[str]:
+        self.used_bytes -= sum(self._file_table.sizes(digests).values())
         self._file_table.remove(digests)
         for digest in digests:
             self._verified.pop(digest, None)
-        self.used_bytes = self._file_table.total_bytes()
+            self._recent.drop(digest)
         return digests
 
-    async def _delete(self, digests: list[str]) -> None:
-        async with self._delete_lock:
-            await asyncio.to_thread(
-                self._delete_blobs, await self._commit_loop.transact(lambda: self._forget(digests))
-            )
+    async def _drop_damaged(self, digests: list[str]) -> None:
+        for digest in digests:
+            log.error("the stored file %s is damaged or missing, and is dropped", digest)
+            async with self._delete_lock:
+                forgotten = await self._commit_loop.transact(partial(self._forget, [digest]))
+                await asyncio.to_thread(self._delete_blobs, forgotten)
 
     def _delete_blobs(self, digests: Sequence[str]) -> None:
         for digest in digests:

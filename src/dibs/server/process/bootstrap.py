@@ -7,6 +7,7 @@ import socket
 import ssl
 from contextlib import suppress
 from dataclasses import dataclass
+from ipaddress import ip_address
 from itertools import count
 
 from msgspec import DecodeError, Struct, field, json
@@ -18,8 +19,8 @@ from dibs.model.access.tokens import SECRET_BYTES, digest, join_address, parse_t
 from dibs.model.text.units import DAY
 from dibs.server.api import token_cache
 from dibs.server.api.listener import bind
-from dibs.server.process import nats_server
-from dibs.server.process.state import ServerProcess
+from dibs.server.process import nats_server, preflight
+from dibs.server.process.state import BuildEndpoint, ServerProcess
 from dibs.store.db.database import Database
 from dibs.store.tables.access import AccessTable
 from dibs.system import clock
@@ -39,7 +40,8 @@ class ServerIdentity(Struct):
     worker: str | None = None
     ports: dict[str, int] = field(default_factory=dict)
     join_salt: str = field(default_factory=secrets.token_hex)
-    """Join tokens are derived from this and the site's key, so a backup of the database reveals none."""
+    """Join and build tokens are derived from this and the site's key, so no backup reveals one."""
+    build_port: int = 0
 
 
 @dataclass
@@ -72,6 +74,8 @@ def prepare(process: ServerProcess, database: Database, invite: bool) -> Bootstr
     bootstrap = Bootstrap(replace(settings.worker, name=process.worker, owner=process.owner))
     if settings.listen:
         _listen(process, access_table, identity, bootstrap, *settings.listen)
+    if settings.remote_execution:
+        process.build_endpoint = _build_endpoint(process, access_table, identity, *settings.remote_execution)
     if settings.local_users:
         bootstrap.setup = replace(bootstrap.setup, attachable=True)
     if not settings.store:
@@ -126,7 +130,7 @@ def _listen(
     if ports.get("api") != (port := bootstrap.listener.getsockname()[1]):
         ports.clear()
     ports["api"] = port
-    public = settings.advertise or (socket.getfqdn() if host in ("0.0.0.0", "::") else host)
+    public = _public_host(process, host)
     site_pem = access_table.secret("certificate", certificates.new_site)
     bootstrap.tls, bootstrap.certificate = certificates.install(
         process.home, site_pem, [public, host, os.uname().nodename]
@@ -144,6 +148,30 @@ def _listen(
     process.record = Server(process.id, join_address(public, port), *addresses)
     access_table.put_server(process.record)
     bootstrap.setup = replace(bootstrap.setup, attachable=True, address=bootstrap.setup.address or public)
+
+
+def _public_host(process: ServerProcess, host: str) -> str:
+    return process.settings.advertise or (socket.getfqdn() if host in ("0.0.0.0", "::") else host)
+
+
+def _build_endpoint(
+    process: ServerProcess, access_table: AccessTable, identity: ServerIdentity, host: str, port: int
+) -> BuildEndpoint:
+    """Checks that the address of `--remote-execution` is free. Only a leader goes on to listen there."""
+    from dibs.server.process import certificates
+
+    preflight.check_bazel_extra()
+    with bind(host, *([port] if port else [identity.build_port, 0])) as trial:
+        address, identity.build_port = trial.getsockname()[:2]
+    # A port on loopback cannot be reached under the name that --advertise gives to the machine.
+    public = host if ip_address(address).is_loopback else _public_host(process, host)
+    site_pem = access_table.secret("certificate", certificates.new_site)
+    return BuildEndpoint(
+        join_address(address, identity.build_port),
+        join_address(public, identity.build_port),
+        *certificates.for_builds(site_pem, [public, host, os.uname().nodename]),
+        digest(site_pem) + identity.join_salt.encode(),
+    )
 
 
 def _renew_own_tokens(process: ServerProcess, access_table: AccessTable, bootstrap: Bootstrap) -> None:

@@ -59,6 +59,12 @@ def new_site() -> bytes:
     return _make("dibs site", [SITE_NAME], None)
 
 
+def for_builds(site: bytes, hosts: Iterable[str]) -> tuple[bytes, str]:
+    """Returns the key and certificate with which this server serves builds, and the site's certificate."""
+    own = _make("dibs server", [SITE_NAME, *(host for host in hosts if host.isascii())], site)
+    return own, x509.load_pem_x509_certificate(site).public_bytes(_PEM).decode()
+
+
 def install(home: Home, site: bytes, hosts: Iterable[str]) -> tuple[ssl.SSLContext, bytes]:
     """Writes this server's TLS files. Returns the context to serve with and the site's certificate in DER."""
     certificate = x509.load_pem_x509_certificate(site)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 
 from dibs.core.events import Joined
@@ -75,7 +75,7 @@ class Leader:
     ) -> AsyncIterator[LeaderServices]:
         """Leads the site while the context is open. `epoch` is the election's, or None without one."""
         process = self._process
-        with ExitStack() as stack:
+        async with AsyncExitStack() as stack:
             connection = open_database(process.location)
             stack.callback(connection.close)
             if epoch:
@@ -114,6 +114,10 @@ class Leader:
                     await commit_loop.cancel_everything(process.owner)
                     self._cancel_first = False
                 await self._connect(leader, stack)
+                if process.build_endpoint:
+                    from dibs.server.remote_execution import service
+
+                    await stack.enter_async_context(service.serving(process, leader))
                 async with process.reconfiguring:
                     if commit_loop.settings is not process.settings:  # A reload came in meanwhile.
                         await commit_loop.reconfigure(process.settings)
@@ -126,7 +130,7 @@ class Leader:
                 await recorder.write(everything=True)
                 await commit_loop.close()
 
-    def _open_outbox_when_needed(self, commit_loop: CommitLoop, stack: ExitStack) -> None:
+    def _open_outbox_when_needed(self, commit_loop: CommitLoop, stack: AsyncExitStack) -> None:
         """Starts the writer of jobs' webhooks and traces, at once or after the reload that turns them on."""
         opened = False
 
@@ -147,7 +151,7 @@ class Leader:
             if isinstance(event, Joined) and event.machine.name == self._process.worker:
                 self.worker_joined.set()
 
-    async def _connect(self, leader: LeaderServices, stack: ExitStack) -> None:
+    async def _connect(self, leader: LeaderServices, stack: AsyncExitStack) -> None:
         process, listener = self._process, leader.listener
         stack.callback(leader.replicator.close)
         stack.callback(listener.close)

@@ -1,6 +1,7 @@
 """Checks, before a server is stopped or its file is changed, that a server could start with new settings."""
 
 import os
+from importlib.util import find_spec
 
 from dibs.config.settings import Settings
 from dibs.model.errors import DibsError, InvalidError, error_context
@@ -25,6 +26,9 @@ def check(home: Home, new: Settings, running: Settings | None) -> None:
     try:
         if new.listen and new.listen != old.listen:
             _check_address(new.listen, old.listen)
+        if new.remote_execution and new.remote_execution != old.remote_execution:
+            check_bazel_extra()
+            _check_address(new.remote_execution, old.remote_execution)
         if new.store and new.store != old.store:
             from dibs.store.db.connect import open_database
 
@@ -41,6 +45,13 @@ def check_selectors(new: Settings, running: Settings | None) -> None:
         from dibs.server.selectors import plugin
 
         plugin.check_loads(new, names)
+
+
+def check_bazel_extra() -> None:
+    if not all(map(find_spec, ("grpc", "google", "google.protobuf"))):
+        raise InvalidError(
+            "remote execution needs the bazel extra", "install dibs with it: pip install '.[bazel]'"
+        )
 
 
 def _check_address(new: tuple[str, int], held: tuple[str, int] | None) -> None:

@@ -44,6 +44,19 @@ class LeaderServices:
     valid: Callable[[], bool]
 
 
+@dataclass(frozen=True)
+class BuildEndpoint:
+    """Where, and with which keys, a server serves the Remote Execution API while it leads."""
+
+    bound: str
+    public: str
+    """The `HOST:PORT` by which clients reach the address `bound`."""
+    key: bytes
+    """The server's private key and its certificate, in PEM."""
+    site_certificate: str
+    token_key: bytes
+
+
 @dataclass
 class ServerProcess:
     """The state of this server process, whether it is the leader or a standby."""
@@ -64,6 +77,7 @@ class ServerProcess:
     """The server's addresses, if it listens on TCP."""
     servers: list[Server] = field(default_factory=list)
     fingerprint: bytes = b""
+    build_endpoint: BuildEndpoint | None = None
     job_token_key: bytes = field(default_factory=secrets.token_bytes)
     """The key that signs jobs' tokens. `bootstrap.prepare` replaces it with the one in the database."""
     leader: LeaderServices | None = None

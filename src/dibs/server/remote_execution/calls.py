@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError, Message
 from dibs.model.errors import (
     BusyError,
     DibsError,
+    DiskFullError,
     InvalidError,
     NotAllowedError,
     NotFoundError,
@@ -29,13 +30,14 @@ _CODES: dict[type[DibsError], Code] = {
     InvalidError: Code.INVALID_ARGUMENT,
     NotAllowedError: Code.PERMISSION_DENIED,
     BusyError: Code.RESOURCE_EXHAUSTED,
+    DiskFullError: Code.RESOURCE_EXHAUSTED,
     UnreachableError: Code.UNAVAILABLE,
 }
 
 
 @dataclass(frozen=True)
 class RpcCall:
-    """One call of a method, by a user or an admin whose token has been checked."""
+    """One call of a method, whose token and role have been checked."""
 
     context: RequestContext
     headers: Mapping[str, str | bytes]

@@ -90,6 +90,18 @@ CREATE TABLE pending_changes (
     piece BLOB NOT NULL  -- JSON
 );
 
+ALTER TABLE blobs ADD COLUMN for_builds INTEGER NOT NULL DEFAULT 0;  -- 1 once a build has used the file
+CREATE INDEX blobs_by_use ON blobs (for_builds, used_at, digest);
+
+-- The action cache of the Remote Execution API. A row is deleted with the file that describes its action.
+CREATE TABLE action_results (
+    digest TEXT NOT NULL,     -- of the action
+    owner TEXT NOT NULL,
+    shared INTEGER NOT NULL,  -- 1 if a worker made the result while the site had share_cache
+    result BLOB NOT NULL,     -- an ActionResult, in Protocol Buffers
+    PRIMARY KEY (digest, owner)
+);
+
 -- The arrays that have been pruned, and whose tasks still have rows.
 CREATE TABLE pruned_jobs (
     job INTEGER PRIMARY KEY

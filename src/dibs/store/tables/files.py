@@ -2,15 +2,26 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
+from typing import NamedTuple
 
 from msgspec import json
 
 from dibs.store.db.database import Database, batches, upsert
 from dibs.store.rows import OUTPUTS
 
+_STORED_FILE = "used_at, digest, size, for_builds"
+_PAGE_ROWS = 1000
+
+
+class StoredFile(NamedTuple):
+    used_at: int
+    digest: str
+    size: int
+    for_builds: int
+
 
 class FileTable:
-    """The queries on stored files, and on the file trees of jobs."""
+    """The queries on stored files, on the file trees of jobs, and on builds' cached results."""
 
     def __init__(self, database: Database) -> None:
         self._execute, self._many = database.execute, database.executemany
@@ -44,12 +55,41 @@ class FileTable:
             [(digest, owner) for digest in digests],
         )
 
+    def owned(self, digests: Sequence[str], owner: str) -> Iterator[StoredFile]:
+        """Yields those of the files that the owner has. Other queries may run between any two of them."""
+        for placeholders, batch in batches(digests):
+            query = f"""SELECT {_STORED_FILE} FROM blobs JOIN blob_owners USING (digest)
+                WHERE digest IN ({placeholders}) AND owner = ?"""
+            yield from map(StoredFile._make, self._execute(query, [*batch, owner]).fetchall())
+
+    def use_for_builds(self, digests: Sequence[str], now: int) -> None:
+        rows = [(now, digest) for digest in digests]
+        self._many("UPDATE blobs SET used_at = ?, for_builds = 1 WHERE digest = ?", rows)
+
     def remove(self, digests: Sequence[str]) -> None:
-        for table in ("blobs", "blob_owners"):
+        """Removes files, and the cached results of the actions that those files describe."""
+        for table in ("blobs", "blob_owners", "action_results"):
             self._many(f"DELETE FROM {table} WHERE digest = ?", [(digest,) for digest in digests])
 
-    def oldest_first(self) -> Iterator[tuple[str, int]]:
-        return iter(self._execute("SELECT digest, size FROM blobs ORDER BY used_at, digest").fetchall())
+    def oldest_first(self, for_builds: bool) -> Iterator[StoredFile]:
+        """Yields the files that builds have used, or the others. Other queries may run between any two."""
+        query = f"""SELECT {_STORED_FILE} FROM blobs WHERE for_builds = ? AND (used_at, digest) > (?, ?)
+            ORDER BY used_at, digest LIMIT {_PAGE_ROWS}"""
+        after: tuple[int, str] = (-1, "")
+        while page := self._execute(query, (int(for_builds), *after)).fetchall():
+            yield from map(StoredFile._make, page)
+            after = page[-1][:2]
+
+    def put_result(self, action: str, owner: str, shared: bool, result: bytes) -> None:
+        if self.sizes([action]):
+            row = action, owner, int(shared), result
+            self._execute(upsert("action_results", "digest, owner, shared, result", 2), row)
+
+    def results(self, action: str, user: str, also_shared: bool) -> list[tuple[str, bytes]]:
+        """Returns the owner and the encoded result of each run that may serve a user, their own first."""
+        query = f"""SELECT owner, result FROM action_results
+            WHERE digest = ? AND (owner = ? {"OR shared = 1" * also_shared}) ORDER BY owner != ?"""
+        return [(owner, bytes(result)) for owner, result in self._execute(query, (action, user, user))]
 
     def add_trees(self, job: int, trees: Iterable[str]) -> None:
         rows = [(job, tree) for tree in dict.fromkeys(trees)]

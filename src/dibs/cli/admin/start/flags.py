@@ -91,6 +91,12 @@ server_options = together(
         help="Also serve on this TCP address, with TLS, such as 0.0.0.0:7420. Port 0 picks a free port.",
     ),
     click.option(
+        "--remote-execution",
+        metavar="HOST:PORT",
+        help="Serve Bazel's Remote Execution API on this TCP address, with TLS, such as 0.0.0.0:7430. "
+        "This needs the bazel extra.",
+    ),
+    click.option(
         "--advertise",
         metavar="HOST",
         help="The host name by which other machines reach this server.  [default: the host of --listen]",
@@ -253,7 +259,7 @@ foreground_option = click.option(
 
 def are_reused_by_default(flags: dict[str, Any]) -> bool:
     """Whether a `dibs server start` with no flags reuses these flags of the last start."""
-    return "listen" in flags or "local_users" in flags or "store" in flags
+    return not flags.keys().isdisjoint(("listen", "remote_execution", "local_users", "store"))
 
 
 def with_tables(flags: dict[str, Any]) -> dict[str, Any]:
