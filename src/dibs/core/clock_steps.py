@@ -41,7 +41,7 @@ def shift_times(snapshot: Snapshot, step_ms: int, now: int) -> Changes:
                 _wake_at(task_range, step_ms, now),
             )
             changes.task_ranges[task_range.job, task_range.end] = task_range
-            if task_range.state is State.RUNNING:
+            if task_range.state in (State.RUNNING, State.PREPARING):
                 running[task_range.job, task_range.first] = task_range.spec
     for attempt in snapshot.attempts:
         spec = running.get(attempt.heir or attempt.key[:2])

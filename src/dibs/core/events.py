@@ -317,6 +317,8 @@ class Dispatch(Struct):
     yield_at: int | None = None
     in_lease: bool = False
     prepare_only: bool = False
+    runs_step: bool = False
+    """With `prepare_only`, whether the order is for a prepare step that holds the attempt's grant."""
     ranks: Sequence[WorkerInfo] = ()
     """The workers of a job that runs on several."""
 

@@ -29,7 +29,7 @@ def _check_capacity(core: Scheduler) -> None:
         free = dict(worker.total)
         for run in worker.runs.values():
             take(free, worker.taken_by(run))
-            assert run.task_range.state is State.RUNNING and (
+            assert (run.task_range.state is State.RUNNING or run.attempt.key in worker.host.staged) and (
                 run.is_claim or core.runs.by_range[run.task_range] is run
             )
         assert free == worker.free, f"{worker.name} has lost count of its capacity"
@@ -39,6 +39,9 @@ def _check_capacity(core: Scheduler) -> None:
             ready = core.runs.ready.get(run.task_range) is run
             assert run.task_range.state is (State.QUEUED if ready else State.PREPARING)
             assert run.task_range.spec.shape.staged_on == (worker.name if ready else None)
+            holds = run.attempt.key in worker.runs or run.attempt.key in worker.claim_attempts
+            assert holds == run.runs_step, f"job {run.task_range.job} holds capacity outside its prepare step"
+            assert ready or not run.task_range.spec.deferred
 
 
 def _check_pools(core: Scheduler) -> None:
@@ -99,6 +102,7 @@ def _check_jobs(core: Scheduler) -> None:
                 or task_range.verdict
                 or task_range.spec.cache
             )
+            assert not task_range.spec.deferred or task_range in core.runs.ready
             assert (most := task_range.spec.max_running) is None or core.tasks.running_beside(
                 task_range
             ) <= most

@@ -87,10 +87,18 @@ class SchedulingSpec(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     notify: tuple[str, ...] = ()
     """The events of `--notify`. The server acts on this and on `notify_email`, and the scheduler does not."""
     notify_email: str | None = None
+    prepare_shape: Shape | None = None
+    """The amounts that the prepare step holds while it runs, if it has needs of its own."""
+    deferred: Shape | None = None
+    """While the task is queued for that step, `shape` is the step's and this is the command's."""
     action: bool = False
     """Whether the job is one of a build's many actions, which the audit log does not list one by one."""
     pausable: bool = False
     """Whether the task makes way by being paused. Such a task is `preemptible` too."""
+
+    @property
+    def command_shape(self) -> Shape:
+        return self.deferred or self.shape
 
     @property
     def last_start(self) -> int:

@@ -14,6 +14,7 @@ from dibs.core.explain.unschedulable import why_unschedulable
 from dibs.core.workers.capacity import Capacity, take
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import WorkerState
+from dibs.model.jobs import prepare_needs
 from dibs.model.labels import condition
 from dibs.model.policy import Policy
 from dibs.model.providers import Allocation, Portion, Provider
@@ -78,7 +79,7 @@ class Providers(dict[str, Provider]):
         A provider's machines are assumed to be alike, so if one has declined the task, the next would too.
         """
         if self and _may_borrow(spec):
-            declined, shape = {name.rpartition("-")[0] for name in spec.shape.avoid}, untied(spec.shape)
+            declined, shape = {name.rpartition("-")[0] for name in spec.shape.avoid}, untied(spec)
             for name, worker in self.largest.items():
                 if name not in declined and worker.fit(shape, worker.total):
                     yield self[name]
@@ -87,7 +88,11 @@ class Providers(dict[str, Provider]):
         """Whether borrowing could provide all the workers that a task needs."""
         if not (most := sum(provider.max_allocations for provider in self.able(spec))):
             return False
-        own = (worker for worker in self._fleet.eligible_workers(spec.shape) if not worker.allocation)
+        own = (
+            worker
+            for worker in self._fleet.eligible_workers(prepare_needs.covering(spec))
+            if not worker.allocation
+        )
         return most >= spec.nodes or most + sum(1 for _ in own) >= spec.nodes
 
     def unknown(self, conditions: tuple[str, ...]) -> tuple[str, ...]:
@@ -123,7 +128,7 @@ class Providers(dict[str, Provider]):
         elif not any(one.users is None or spec.user in one.users for one in self.values()):
             cause, hint = f"borrowed workers do not run {spec.user}'s jobs", "set shared for the provider"
         else:
-            alone = replace(spec, nodes=1, shape=untied(spec.shape))
+            alone = replace(spec, nodes=1, shape=untied(spec))
             cause, hint = why_unschedulable(alone, self._largest) or (
                 "a borrowed worker has declined it",
                 found[1],
@@ -160,7 +165,7 @@ class Providers(dict[str, Provider]):
         for provider in self.able(spec):
             name, allocations = provider.name, self.allocations(provider)
             expected = [(one, self.worker(one)) for one in allocations if self.awaited(one)]
-            coming = [one for one, worker in expected if worker.fit(untied(spec.shape), worker.total)]
+            coming = [one for one, worker in expected if worker.fit(untied(spec), worker.total)]
             back_off, backing_off = self.back_offs.get(name), self.backing_off(provider, now)
             if back_off:
                 left = format_duration(back_off.retry_at - now)
@@ -173,7 +178,7 @@ class Providers(dict[str, Provider]):
                 yield "allocation pending", f"Allocation {one.id or one.name} of {name} {state}."
             if coming or backing_off:
                 continue
-            if not (largest := self.largest[name]).fit(untied(spec.shape), self.capacity(largest)):
+            if not (largest := self.largest[name]).fit(untied(spec), self.capacity(largest)):
                 yield "", f"On a worker of {name} it could not fit beside the services that each worker runs."
             elif len(allocations) >= provider.max_allocations:
                 most = plural(provider.max_allocations, "allocation")
@@ -188,8 +193,9 @@ def length_ms(spec: SchedulingSpec) -> int:
     return needed_ms(spec) if spec.limit_ms is None else spec.claim_ms
 
 
-def untied(shape: Shape) -> Shape:
-    """What has prepared on a full worker moves to one that is idle."""
+def untied(spec: SchedulingSpec) -> Shape:
+    """What has prepared on a full worker moves to one that is idle, and runs its prepare step again."""
+    shape = prepare_needs.covering(spec)
     return replace(shape, staged_on=None) if shape.staged_on else shape
 
 

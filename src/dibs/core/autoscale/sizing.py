@@ -132,7 +132,7 @@ class _Packing:
 
     def _add_ranks(self, lane: Lane, able: list[Provider]) -> bool:
         """Packs all the ranks of one job, or none. Returns whether they were packed."""
-        spec, shape = lane.spec, untied(lane.spec.shape)
+        spec, shape = lane.spec, untied(lane.spec)
         if exceeded(self._caps(spec), times(shape.least, spec.nodes)):
             return False
         places = chain(
@@ -161,7 +161,7 @@ class _Packing:
 
     def _holds_rank(self, place: _Vacancy, spec: SchedulingSpec) -> bool:
         capacity = within(place.capacity, unbooked(place.worker, needed_ms(spec), self._now))
-        return place.worker.fit(untied(spec.shape), capacity) is not None
+        return place.worker.fit(untied(spec), capacity) is not None
 
     def _caps(self, spec: SchedulingSpec) -> Capacity:
         quota = self._quota(spec)
@@ -177,9 +177,7 @@ class _Packing:
         largest, spec = self._providers.largest[provider.name], lane.spec
         if self._now < lane.head.queued_at + provider.borrow_after_ms:
             return False
-        if not largest.fit(
-            untied(spec.shape), within(self._new_worker_capacity[provider.name], self._caps(spec))
-        ):
+        if not largest.fit(untied(spec), within(self._new_worker_capacity[provider.name], self._caps(spec))):
             return False
         self._sizing.short.add(provider.name)
         return not self._providers.backing_off(provider, self._now)
@@ -192,7 +190,7 @@ class _Packing:
 
     def _fill(self, place: _Vacancy, lane: Lane, most: int) -> int:
         count, taken = _pack(
-            place.worker, untied(lane.spec.shape), within(place.capacity, self._caps(lane.spec)), most
+            place.worker, untied(lane.spec), within(place.capacity, self._caps(lane.spec)), most
         )
         if count:
             for capacity in (place.capacity, self._quota(lane.spec), self._pools):
@@ -205,7 +203,7 @@ class _Packing:
 
     def _outgrown(self, provider: Provider, lane: Lane, count: int) -> str | None:
         """Finds an allocation that holds at most half of the tasks that a new one in its place would."""
-        shape, largest = untied(lane.spec.shape), self._providers.largest[provider.name]
+        shape, largest = untied(lane.spec), self._providers.largest[provider.name]
         could = _pack(
             largest, shape, within(self._new_worker_capacity[provider.name], self._caps(lane.spec)), count
         )[0]

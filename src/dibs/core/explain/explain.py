@@ -6,6 +6,8 @@ a task that waits with no cause.
 
 from itertools import product
 
+from msgspec.structs import replace
+
 from dibs.core.explain import start_estimate
 from dibs.core.explain.answer import Why, job_ids
 from dibs.core.explain.blockers import Obstacles, closed_gpus
@@ -18,9 +20,10 @@ from dibs.core.jobs.tasks import needs_cache_key
 from dibs.core.queue.queue import Lane
 from dibs.core.scheduler import Scheduler
 from dibs.core.workers.capacity import lacking
-from dibs.core.workers.worker import WorkerState
+from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.model.jobs import prepare_needs
 from dibs.model.records import Claim, JobRecord, SchedulingSpec, TaskRange
-from dibs.model.resources import Shape
+from dibs.model.resources import PEAK, Amounts, Shape, describe
 from dibs.model.states import After, ClaimState, State
 from dibs.model.text.escaping import listed, plural
 from dibs.model.text.timestamps import NEVER
@@ -48,10 +51,11 @@ def explain(
     if task_range.state is State.WAITING:
         _waiting(why, core.tasks.jobs[task_range.job], task_range, now)
     elif task_range.state is State.PREPARING:
-        why.add("preparing", f"It is preparing on {core.runs.by_range[task_range].worker.name}.")
+        _preparing(why, core.runs.by_range[task_range])
     elif run := core.runs.by_range.get(task_range):
         why.add("next", f"It has been sent to {run.worker.name}, and starts when a task there ends.")
     elif task_range.spec.claim and core.fleet.confines(task_range.spec):
+        _step_waits(why, task_range.spec)
         _inside(why, core, core.claims.live[task_range.spec.claim], task_range.spec.shape, now)
     else:
         _Queued(why, core, task_range, now, admin).explain(offset, briefly)
@@ -59,6 +63,21 @@ def explain(
         left = format_duration(max(0, task_range.spec.last_start - now))
         why.add("deadline", f"It fails unless it starts within {left}, because of its --deadline.")
     return why
+
+
+def _preparing(why: Why, run: ActiveAttempt) -> None:
+    holding = f", and its prepare step holds {_amounts(run.grant)}" if run.runs_step else ""
+    why.add("preparing", f"It is preparing on {run.worker.name}{holding}.")
+
+
+def _step_waits(why: Why, spec: SchedulingSpec) -> None:
+    if spec.deferred:
+        needs = "every CPU" if spec.shape.all_cpu else _amounts(spec.shape.amounts)
+        why.add("waits to prepare", f"Its prepare step waits for {needs} on {spec.shape.staged_on}.")
+
+
+def _amounts(amounts: Amounts) -> str:
+    return " and ".join(describe(*pair) for pair in amounts if pair[0] != PEAK)
 
 
 def _waiting(why: Why, job: JobRecord, task_range: TaskRange, now: int) -> None:
@@ -148,16 +167,20 @@ class _Queued:
 
     def explain(self, offset: int, briefly: bool) -> None:
         core, why, shape = self._core, self._why, self._spec.shape
-        found, may_borrow = why_unschedulable(self._spec, core.fleet), core.providers.can_supply(self._spec)
+        whole = (
+            self._spec if shape.staged_on else replace(self._spec, shape=prepare_needs.covering(self._spec))
+        )
+        found, may_borrow = why_unschedulable(whole, core.fleet), core.providers.can_supply(self._spec)
         if found and may_borrow:
             if not self._max_running() | self._sharing.quota() | self._pools():
                 self._borrowing()
             return
         if found := None if may_borrow else core.providers.why_unschedulable(self._spec, found, self._now):
             hint = None if "--wait-for-worker" in found[1] else f"{found[1][0].upper()}{found[1][1:]}."
-            why.add("no worker fits", f"No worker can run it: {found[0]}.", hint=hint)
+            counting = ", counting its prepare step" * (whole.shape != shape)
+            why.add("no worker fits", f"No worker can run it{counting}: {found[0]}.", hint=hint)
             return
-        candidates = accepted_workers(why, core, self._spec, list(core.fleet.eligible_workers(shape)))
+        candidates = accepted_workers(why, core, self._spec, list(core.fleet.eligible_workers(whole.shape)))
         if not candidates:
             return
         if unprepared := core.tasks.unprepared.lanes.get(self._spec):
@@ -165,7 +188,8 @@ class _Queued:
             if may_borrow and not core.prepare_placement.blocking_limit(unprepared):
                 self._borrowing()
             return
-        if shape.staged_on:
+        _step_waits(why, self._spec)
+        if shape.staged_on and not self._spec.deferred:
             why.add("", f"It has prepared on {shape.staged_on}, and waits for capacity there.")
         usable = sorted((worker for worker in candidates if worker.usable), key=self._distance)
         limited = self._max_running() | self._sharing.quota() | self._pools()

@@ -25,6 +25,7 @@ from dibs.core.workers.capacity import exceeded, take, times, within
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import ActiveAttempt
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError, error_context
+from dibs.model.jobs import prepare_needs
 from dibs.model.policy import Policy, QueueLimits
 from dibs.model.records import Claim, JobRecord, SchedulingSpec, TaskRange, display_name
 from dibs.model.resources import DEVICE, MEM, PEAK, Amounts, describe
@@ -108,6 +109,13 @@ class Admission:
         self, spec: SchedulingSpec, wait_for_worker: bool = False, may_borrow: bool = True
     ) -> None:
         """Refuses a spec that no worker, site pool or quota could ever hold."""
+        if spec.prepare_shape:
+            spec = prepare_needs.unstaged(spec)
+            self.check_needs(alone := replace(spec, prepare_shape=None), wait_for_worker, may_borrow)
+            with error_context("counting its prepare step"):
+                both = replace(alone, shape=prepare_needs.covering(spec))
+                self.check_needs(both, wait_for_worker, may_borrow)
+            return
         if spec.claim is not None and self._check_inside(spec, spec.claim).shape.needs_worker:
             return
         # A user whom no worker serves yet may still attach to one, so their job is accepted and waits.

@@ -105,9 +105,11 @@ class JobUpdates:
             self._tasks.amend_all(rest, spec)
 
     def _start_over(self, batch: _Batch, spec: SchedulingSpec) -> None:
-        loses_place = _asks_for_more(spec.shape, batch.spec.shape)
+        runs = self._runs.by_range
+        loses_place = _asks_for_more(spec.shape, batch.spec.command_shape)
         for task_range in batch.task_ranges:
-            if loses_place:
+            # A prepare step that holds its needs has had its turn, and must not get another at once.
+            if loses_place or (spec.prepare_shape and (run := runs.get(task_range)) and run.runs_step):
                 task_range.queued_at = self._context.now
             if task_range.wake_at is not None and task_range.delayed:
                 task_range.wake_at = None
@@ -117,7 +119,7 @@ class JobUpdates:
         for task_range in [one for one in batch.task_ranges if not (may_stay and one.in_lane)]:
             self._prepare_placement.discard(task_range)
             self._deduplication.forget_identity(task_range)
-            if task_range not in self._runs.by_range:
+            if task_range not in runs:
                 self._tasks.settle(task_range)
 
     def _check(
@@ -162,10 +164,11 @@ class JobUpdates:
             raise InvalidError(f"job {job} has a task for each of its workers, so --require cannot change")
         renewed = {}
         for before in (batch.spec for batch in unstarted):
-            shape = parse_shape(event.needs, before.shape) if event.needs else before.shape
+            shape = parse_shape(event.needs, before.command_shape) if event.needs else before.command_shape
             spec = replace(
                 amended[before],
                 shape=replace(shape, staged_on=None),
+                deferred=None,
                 start_at=event.start_at or before.start_at,
             )
             renewed[before] = spec = self._admission.with_memory(spec)

@@ -61,6 +61,10 @@ class UserLimits:
             notes.append(
                 f"the job gets {size} of memory, since a memory quota applies; choose the amount with --mem"
             )
+        if spec.prepare_shape:
+            spec = replace(
+                spec, prepare_shape=self.with_memory(spec.prepare_shape, spec.user, spec.group, inside)
+            )
         return spec, notes
 
     def with_memory(self, shape: Shape, user: str, group: str | None, inside: Claim | None = None) -> Shape:

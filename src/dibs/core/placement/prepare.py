@@ -4,14 +4,15 @@ A task that prepares uses one of a worker's prepare slots, and none of its capac
 ordinary queue, tied to that worker, so earmarks, bookings and fair share need not know about preparing. From
 the start of preparing until it runs, a task is *staged* on its worker.
 
+A prepare step that has needs of its own waits in the ordinary queue too, once the task's inputs have arrived.
+A task holds nothing while it waits for either its step or its command, so neither can block the other.
+
 A worker may stage the tasks for which it has capacity now, and for each user as many more as it has prepare
 slots.
 """
 
 from collections.abc import Iterable
 from itertools import islice
-
-from msgspec.structs import replace
 
 from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.timeline import needed_ms, unbooked
@@ -26,6 +27,7 @@ from dibs.core.queue.shares import Shares
 from dibs.core.workers.capacity import Capacity, exceeded, give, take, within
 from dibs.core.workers.fleet import FEW, Fleet
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.model.jobs import prepare_needs
 from dibs.model.policy import Policy, Strategy
 from dibs.model.protocol.worker_messages import Discard
 from dibs.model.records import SchedulingSpec, TaskRange
@@ -94,7 +96,7 @@ class PreparePlacement:
             self._recall(self._runs.by_range[task_range])
 
     def _recall(self, run: ActiveAttempt) -> None:
-        if run.task_range in self._runs.ready or not run.worker.online:
+        if run.task_range in self._runs.ready or not (run.worker.online or run.runs_step):
             self._context.order(run.worker.name, Discard(run.attempt.key))
             self._runs.withdraw(run)
         elif run.attempt.stop is None:
@@ -160,7 +162,7 @@ class PreparePlacement:
         for cause, left in (("quota", quota), ("pool", pools)):
             own = [r for r in self._staged() if r.task_range.spec.user == spec.user] if left else []
             held: Capacity = {}
-            for shape in (spec.shape, *(run.task_range.spec.shape for run in own)):
+            for shape in (spec.shape, *(run.task_range.spec.command_shape for run in own)):
                 give(held, shape.least)
             # One task may always prepare, so that it can take its place in the queue for what it lacks.
             if own and exceeded(left, tuple(held.items())):
@@ -184,7 +186,8 @@ class PreparePlacement:
             capacity = allowed = free_by_claim.setdefault(claim, dict(inner.free))
             if claim is None:
                 allowed = within(capacity, self._unclaimed(worker, spec))
-            if grant := inner.fit(spec.shape, allowed, stretch=False):
+            step_fits = not _step_is_ahead(spec, run) or inner.fit(prepare_needs.step_shape(spec), allowed)
+            if step_fits and (grant := inner.fit(spec.command_shape, allowed, stretch=False)):
                 take(capacity, grant)
                 fits |= run is None
             elif run:
@@ -201,7 +204,8 @@ class PreparePlacement:
             claim = self._claims.live.get(spec.claim or 0)
             return bool(claim and claim.worker == worker.name and not worker.fault)
         accepted = self._selection.score(spec, worker) is not None
-        return worker.usable and accepted and worker.fit(spec.shape, worker.total, stretch=False) is not None
+        shape = prepare_needs.covering(spec)
+        return worker.usable and accepted and worker.fit(shape, worker.total, stretch=False) is not None
 
     def _choose(self, lane: Lane, workers: Iterable[WorkerState]) -> WorkerState | None:
         spec, now, later = lane.spec, [], []
@@ -280,10 +284,10 @@ class PreparePlacement:
                 worker for worker in self._fleet.workers.values() if worker.usable and worker.free[CPU] > 0
             ]
         served: set[WorkerState] = set()
-        for worker in dict.fromkeys(run.worker for run in self._staged()) if idle else ():
+        for worker in dict.fromkeys(run.worker.host for run in self._staged()) if idle else ():
             waiting = self._fit_staged(worker)[0] if worker.usable else list(worker.staged.values())
             for run in waiting:
-                spec = replace(run.task_range.spec, shape=replace(run.task_range.spec.shape, staged_on=None))
+                spec = prepare_needs.unstaged(run.task_range.spec)
                 if (
                     run.attempt.stop
                     or self._fleet.confines(spec)
@@ -300,6 +304,13 @@ class PreparePlacement:
     def _would_start(self, spec: SchedulingSpec, worker: WorkerState) -> bool:
         free_slot = len(worker.staged) < worker.machine.prepare_slots
         return free_slot and self._open_to(spec, worker) and self._fit_staged(worker, spec)[1]
+
+
+def _step_is_ahead(spec: SchedulingSpec, run: ActiveAttempt | None) -> bool:
+    """Whether the task has yet to get the needs of its prepare step."""
+    if run is None or spec.prepare_shape is None:
+        return spec.prepare_shape is not None
+    return bool(spec.deferred) or (run.task_range.state is State.PREPARING and not run.runs_step)
 
 
 def _held_bytes(lane: Lane, worker: WorkerState) -> int:

@@ -17,6 +17,7 @@ from dibs.core.queue.queue import Lane, Queue
 from dibs.core.readonly import Worker
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import WorkerState
+from dibs.model.jobs.prepare_needs import unstaged
 from dibs.model.policy import Policy, SelectorQuestion
 from dibs.model.records import SchedulingSpec
 
@@ -48,7 +49,8 @@ class SelectorAnswers(Struct):
         return self.starts > self.starts_seen
 
     def question(self, spec: SchedulingSpec) -> SelectorQuestion:
-        shape = replace(spec.shape, avoid=()) if spec.shape.avoid else spec.shape
+        shape = unstaged(spec).shape
+        shape = replace(shape, avoid=()) if shape.avoid else shape
         return SelectorQuestion(shape, spec.inputs if self.takes_state else ())
 
 
@@ -70,8 +72,9 @@ class Selection:
         return self.answers.get(self._of_kinds.get(spec.shape.kind or "", self._default or ""))
 
     def _lanes(self, answers: SelectorAnswers) -> Iterator[tuple[Queue, Lane]]:
+        """Yields a selector's lanes, with those that have prepared, since they may yet move."""
         lanes = ((queue, lane) for queue in self._queues for lane in queue.lanes.values())
-        return ((queue, lane) for queue, lane in lanes if self.deciding(lane.spec) is answers)
+        return ((queue, lane) for queue, lane in lanes if self.deciding(unstaged(lane.spec)) is answers)
 
     def queued(self, name: str) -> dict[SelectorQuestion, int]:
         answers = self.answers[name]
@@ -107,6 +110,9 @@ class Selection:
         for queue, lane in self._lanes(answers):
             if answers.takes_state or answers.trouble or answers.question(lane.spec) in scores:
                 queue.untried_lanes[lane] = None
+                if lane.spec.shape.staged_on:
+                    asked = map(self._fleet.workers.get, scores.get(answers.question(lane.spec), ()))
+                    self._fleet.prepare_dirty.update(dict.fromkeys(filter(None, asked)))
 
     def score(self, spec: SchedulingSpec, worker: WorkerState) -> float | None:
         """Returns a worker's score, or None if the selector has refused the worker or has yet to answer."""

@@ -17,7 +17,7 @@ from dibs.model.protocol.worker_messages import Status
 from dibs.model.providers import Allocation
 from dibs.model.records import Attempt, AttemptKey, Claim, SchedulingSpec, TaskRange, WorkerInfo
 from dibs.model.resources import CPU, DEVICE, GPU, MEM, PEAK, Amounts, Device, Shape
-from dibs.model.states import ClaimState, Kind
+from dibs.model.states import ClaimState, Kind, State
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import WHOLE
 
@@ -64,6 +64,11 @@ class ActiveAttempt:
     @property
     def is_claim(self) -> bool:
         return not self.attempt.number
+
+    @property
+    def runs_step(self) -> bool:
+        """Whether the grant is held for the task's prepare step. The attempt is then also still staged."""
+        return self.task_range.state is State.PREPARING and self.attempt.started_at is not None
 
     @property
     def flexible(self) -> bool:
@@ -221,7 +226,14 @@ class WorkerState:
         return self.window.get(key) or self.staged.get(key) or self.attempt(key)
 
     def attempts(self) -> list[ActiveAttempt]:
-        return [run for run in (self.runs | self.claim_attempts).values() if not run.is_claim]
+        """Lists the attempts whose commands have started."""
+        runs = self.runs | self.claim_attempts
+        return [run for key, run in runs.items() if not run.is_claim and key not in self.staged]
+
+    @property
+    def host(self) -> "WorkerState":
+        """For the inside of a claim, the worker that the claim is on, and otherwise this worker."""
+        return self.parent_claim.worker if self.parent_claim else self
 
     @property
     def fault(self) -> str | None:

@@ -45,7 +45,11 @@ class Counters:
             if key not in self._started and attempt.started_at >= self._since:
                 self._started.add(key)
                 task_range = changes.task_ranges.get((attempt.job, attempt.position + 1))
-                if task_range and task_range.queued_at <= attempt.started_at:
+                if (
+                    task_range
+                    and task_range.state is not State.PREPARING
+                    and task_range.queued_at <= attempt.started_at
+                ):
                     self.waits.observe((attempt.started_at - task_range.queued_at) / 1000)
             if attempt.outcome:
                 self._started.discard(key)

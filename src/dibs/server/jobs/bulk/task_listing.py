@@ -268,7 +268,7 @@ class _TaskListing:
             at=moment(spec.start_at),
             started_at=moment(attempt.started_at) if attempt else None,
             ended_at=moment(outcome.ended_at or None),
-            needs=amounts_to_json(attempt.grant) if attempt else shape_to_json(spec.shape)[0],
+            needs=amounts_to_json(attempt.grant) if attempt else shape_to_json(spec.command_shape)[0],
             nodes=spec.nodes,
             time_s=spec.limit_ms and spec.limit_ms / 1000,
             priority=spec.priority,

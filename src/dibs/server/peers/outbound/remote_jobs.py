@@ -65,4 +65,6 @@ def in_proxy(validated: ValidatedJob, claim: Claim) -> ValidatedJob:
         amounts=tuple(pair for pair in shape.amounts if not pair[0].startswith(KIND)),
         worker=None if f"{claim.site}/{shape.worker}" == display_name(claim.worker or "") else shape.worker,
     )
-    return replace(validated, scheduling=replace(validated.scheduling, shape=shape, prepares=False))
+    return replace(
+        validated, scheduling=replace(validated.scheduling, shape=shape, prepares=False, prepare_shape=None)
+    )
