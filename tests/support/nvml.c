@@ -3,11 +3,13 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
+#include <glob.h>
 #include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/time.h>
 #include <unistd.h>
 
@@ -25,14 +27,18 @@ typedef struct { u64 time, value; } sample;
 
 static int opened;
 
+static void beside_library(char path[4096], const char *name) {
+    Dl_info library;
+    dladdr(&opened, &library);
+    int folder = strrchr(library.dli_fname, '/') - library.dli_fname;
+    snprintf(path, 4096, "%.*s/%s", folder, library.dli_fname, name);
+}
+
 /* Returns the value, which lasts until the thread's next call, or NULL. */
 static char *get(device of, const char *key) {
     static __thread char line[16384];
     char path[4096], start[128], *found = NULL;
-    Dl_info library;
-    dladdr(&opened, &library);
-    int folder = strrchr(library.dli_fname, '/') - library.dli_fname;
-    snprintf(path, sizeof path, "%.*s/state", folder, library.dli_fname);
+    beside_library(path, "state");
     int length = snprintf(start, sizeof start, "%lu %s ", of, key);
     FILE *state = fopen(path, "re");
     while (state && !found && fgets(line, sizeof line, state))
@@ -63,6 +69,23 @@ static int text(device of, const char *key, char *out, unsigned size) {
     return snprintf(out, size, "%s", value) < (int)size ? SUCCESS : INSUFFICIENT_SIZE;
 }
 
+/* Finds the nth living process that has memory on the card through cuda_checkpoint.c. */
+static int cuda_process(device of, unsigned nth, unsigned *pid, u64 *memory) {
+    char name[256], pattern[4096];
+    glob_t files;
+    struct stat file;
+    int found = 0, minor = number(of, "minor");
+    snprintf(name, sizeof name, "memory.{%d,%s}.*", minor, get(of, "uuid"));
+    beside_library(pattern, name);
+    if (glob(pattern, GLOB_BRACE, NULL, &files)) return 0;
+    for (size_t n = 0; n < files.gl_pathc && !found; n++) {
+        *pid = atoi(strrchr(files.gl_pathv[n], '.') + 1);
+        if ((found = !kill(*pid, 0) && !stat(files.gl_pathv[n], &file) && !nth--)) *memory = file.st_size;
+    }
+    globfree(&files);
+    return found;
+}
+
 /* Finds the nth process that is alive or hidden, and whose kind has this letter. */
 static int process(device of, char kind, unsigned nth, unsigned *pid, u64 *memory, unsigned *percent) {
     char *list = get(of, "processes"), kinds[4];
@@ -72,7 +95,8 @@ static int process(device of, char kind, unsigned nth, unsigned *pid, u64 *memor
         if (there && (!kind || strchr(kinds, kind)) && !nth--) return 1;
         list += length;
     }
-    return 0;
+    *percent = 0;
+    return (!kind || kind == 'C') && cuda_process(of, nth, pid, memory);
 }
 
 static u64 used(device of) {

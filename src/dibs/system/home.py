@@ -41,6 +41,7 @@ class Home:
         self.identity = self._file("server.json")
         self.setup = self._file("worker.json")
         self.enforcement = self._file("enforcement.json")
+        self.gpu_pause_trouble = self._file("gpu-pause-trouble.json")
         self.joined = self._file("joined")
         self.attached = self._file("attached")
         self.login = self._file("login")

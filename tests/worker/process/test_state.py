@@ -3,7 +3,16 @@
 import pytest
 from msgspec.structs import replace
 
-from dibs.model.protocol.worker_messages import Ack, Files, Recall, Result, Start, StopAttempt
+from dibs.model.protocol.worker_messages import (
+    Ack,
+    Files,
+    PauseState,
+    Recall,
+    Result,
+    SetPaused,
+    Start,
+    StopAttempt,
+)
 from dibs.model.records import Outcome
 from dibs.worker.process.state import WorkerStateMachine
 
@@ -91,3 +100,49 @@ def test_a_prefetch_queue_ends_at_a_task_that_is_launched_in_another_way(unlike)
     for order in (start(0), start(1, 1000), replace(start(2, 1000), **unlike), start(3, 1000)):
         agent.apply(order, now=0)
     assert agent.take_for_prefetch(start(0), most=9, now=950) == (1000, [start(1, 1000)])
+
+
+KEY = (1, 0, 1)
+
+
+def paused_on_a_gpu():
+    agent = WorkerStateMachine((("cpu", 1000), ("mem", 100), ("gpu:0", 50)))
+    agent.apply(replace(start(0), grant=(("cpu", 1000), ("mem", 10), ("gpu:0", 50))), now=0)
+    assert agent.apply(order := SetPaused(KEY, 1, True, spare_bytes=50), now=0) == [order]
+    assert agent.free() == {"cpu": 0, "mem": 90, "gpu:0": 0}
+    agent.pause_settled(PauseState(KEY, 1, True, gpu_bytes=30))
+    return agent
+
+
+def test_a_paused_attempt_keeps_only_its_memory_and_that_of_its_gpu_until_it_has_resumed():
+    agent = paused_on_a_gpu()
+    assert agent.free() == {"cpu": 1000, "mem": 60, "gpu:0": 50}
+    assert agent.apply(order := SetPaused(KEY, 2, False), now=0) == [order]
+    assert agent.free() == {"cpu": 0, "mem": 60, "gpu:0": 0}
+    agent.pause_settled(PauseState(KEY, 2, False))
+    assert agent.free() == {"cpu": 0, "mem": 90, "gpu:0": 0}
+    assert [(one.number, one.paused) for one in agent.take_report(0).pauses] == [(1, True), (2, False)]
+
+
+def test_a_resume_that_would_overfill_the_machine_waits():
+    agent = paused_on_a_gpu()
+    agent.apply(start(1), now=0)
+    assert agent.apply(order := SetPaused(KEY, 2, False), now=0) == []
+    assert agent.ended(result(1), now=5) == [order]
+
+
+def test_a_repeated_pause_is_answered_again_and_the_answer_to_an_outdated_one_frees_nothing():
+    agent = paused_on_a_gpu()
+    answers = agent.take_report(0).pauses
+    assert agent.apply(SetPaused(KEY, 1, True), now=0) == []
+    assert agent.take_report(0).pauses == agent.full_report(0).pauses == answers
+    agent.apply(SetPaused(KEY, 2, False), now=0)
+    agent.pause_settled(answers[0])
+    assert (agent.free()["cpu"], agent.has_report) == (0, False)
+
+
+def test_a_windowed_task_never_replaces_a_paused_one_whose_cpu_may_be_lent():
+    agent = with_window()
+    agent.apply(SetPaused(KEY, 1, True), now=0)
+    agent.pause_settled(PauseState(KEY, 1, True))
+    assert agent.ended(result(0), now=5) == []

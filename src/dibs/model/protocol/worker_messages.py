@@ -1,8 +1,9 @@
 """The messages that the server and a worker exchange. Times are on the sender's clock."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from dibs.model.jobs.spec import ProcessOptions
@@ -179,6 +180,35 @@ class SendSignal(Message, tag="Signal"):
     """`first` for the command or script, `all` for every process, or `tasks` for those that do the work."""
 
 
+class SetPaused(Message, tag="SetPaused"):
+    """Tells a worker to pause or resume an attempt. It is safe to repeat, and is then answered again.
+
+    It is sent only to a worker whose `WorkerInfo` says that it pauses.
+    """
+
+    key: AttemptKey
+    number: int
+    """Counts the attempt's orders from 1. Only the latest order is answered."""
+    paused: bool
+    spare_bytes: int = 0
+    """The RAM that is set aside for the GPUs' memory. The pause fails if more is needed."""
+
+
+class PauseState(Message, tag="PauseState"):
+    """Answers a `SetPaused` that has been carried out. An attempt that cannot resume gets a `Result`."""
+
+    key: AttemptKey
+    number: int
+    paused: bool
+    """True once every process has stopped and has left the GPUs."""
+    gpu_bytes: Annotated[int, Meta(ge=0)] = 0
+    """How much of the GPUs' memory is in RAM."""
+    paused_ms: Annotated[int, Meta(ge=0, le=2**53)] = 0
+    """For how long in all the clock of the attempt's time limit has stood still."""
+    failure: str | None = None
+    """Why the attempt could not be paused. It is running as before."""
+
+
 class WriteInput(Message, tag="WriteInput"):
     """Carries a block of an attempt's standard input. It is a question, so it may be lost or repeated."""
 
@@ -317,6 +347,7 @@ class Report(Message, tag="Report"):
     """The attempts in keepers' prefetch queues, which may yet start. Only the report in a Hello has these."""
     holds: list[int] = field(default_factory=list)
     """Short hashes of the largest files in the worker's cache. Only the report in a Hello has these."""
+    pauses: list[PauseState] = field(default_factory=list)
 
 
 class Hello(Message, tag="Hello"):
@@ -332,11 +363,25 @@ class Hello(Message, tag="Hello"):
     version: str = "0.1.0"
     enforcement: dict[str, str | None] = field(default_factory=dict)
     """With `--enforce`, each kind of enforcement: None if the worker applies it, and otherwise why not."""
+    gpu_pause_trouble: str | None = None
+    """With `--pause-gpus`, why the worker cannot pause jobs on GPUs."""
 
 
 class Goodbye(Message, tag="Goodbye"):
     """Tells the server that the worker is stopping."""
 
 
-ToWorker = Start | StopAttempt | Limit | Keys | Notice | SendSignal | Discard | Recall | Ack | UnknownAttempts
+ToWorker = (
+    Start
+    | StopAttempt
+    | Limit
+    | Keys
+    | Notice
+    | SendSignal
+    | SetPaused
+    | Discard
+    | Recall
+    | Ack
+    | UnknownAttempts
+)
 ToServer = Hello | Report | Goodbye

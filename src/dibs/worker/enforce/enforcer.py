@@ -73,6 +73,10 @@ class Enforcer:
         near = {cpu for card in self._cards(start) for cpu in card.near_cpus or ()}
         return self._cpus.choose(dict(start.grant)[CPU], near, taken)
 
+    def pinning_again(self, old: Pinning, taken: Iterable[Pinning]) -> Pinning:
+        """Chooses the CPUs of an attempt that resumes. It keeps those that nobody has taken meanwhile."""
+        return self._cpus.choose(old.amount, old.cpus, taken)
+
     def _cards(self, start: Start) -> list[Card]:
         ids = () if start.prepare_only else device_ids(start.grant)
         return [self._gpus.cards[one] for one in ids if one in self._gpus.cards]

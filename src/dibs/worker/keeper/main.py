@@ -23,7 +23,6 @@ from dibs.model.errors import unexpected
 from dibs.model.jobs import batch_runtime
 from dibs.model.protocol.worker_messages import (
     CannotRunHere,
-    Keys,
     Limit,
     Notice,
     Recall,
@@ -43,10 +42,13 @@ from dibs.worker.keeper.calls.function_calls import FunctionCallRunner
 from dibs.worker.keeper.journal import Begun, Journal
 from dibs.worker.keeper.log_files import RETRY_MS, LogFiles
 from dibs.worker.keeper.meter import Meter
+from dibs.worker.keeper.pausing.pauser import Pauser
 from dibs.worker.keeper.pipes import InputPipe, Pipes
 from dibs.worker.keeper.prefetch import PrefetchQueue
 from dibs.worker.keeper.process_tree import ProcessTree, kill_all
 from dibs.worker.keeper.protocol import (
+    AttemptOrder,
+    ChangePause,
     Declined,
     Enter,
     Fetched,
@@ -81,6 +83,7 @@ class _CurrentAttempt:
         self.terminal: Terminal | None = None
         self.input: InputPipe | None = None
         self.guests: set[int] = set()
+        self.pauser: Pauser | None = None
         self.result: Result | None = None
         """The result, which is set once the attempt's processes have gone."""
 
@@ -90,11 +93,14 @@ class _CurrentAttempt:
                 source.close()
 
     @property
+    def is_paused(self) -> bool:
+        return self.pauser is not None and self.pauser.holds
+
+    @property
     def may_wait(self) -> bool:
         """Whether the attempt may keep its capacity while its output waits for space on the disk."""
-        return not (self.stopped or self.logs.error == errno.EFBIG) and clock.steady() - self.began < (
-            self.limit_ms or NEVER
-        )
+        ran_ms = clock.steady() - self.began - (self.pauser.paused_ms if self.pauser else 0)
+        return not (self.stopped or self.logs.error == errno.EFBIG) and ran_ms < (self.limit_ms or NEVER)
 
 
 class Keeper:
@@ -143,6 +149,8 @@ class Keeper:
                 self._accept()
             if self._attempt and self._attempt.input and (taken := self._attempt.input.relay()):
                 self._send(taken)
+            if self._attempt and self._attempt.pauser and (tree := self._tree or self._calls.tree):
+                self._attempt.pauser.advance(tree)
             if self._tree and (result := self._tree.advance()):
                 self._tree = None
                 self._ended(result)
@@ -159,6 +167,8 @@ class Keeper:
             wait_ms = max(0, min(wait_ms, self._pipes.deferred_until - clock.steady()))
         if self._attempt and self._attempt.logs.flush_at != NEVER:
             wait_ms = max(0, min(wait_ms, self._attempt.logs.flush_at - clock.steady()))
+        if self._attempt and self._attempt.pauser and self._attempt.pauser.due_at != NEVER:
+            wait_ms = max(0, min(wait_ms, self._attempt.pauser.due_at - clock.steady()))
         if self._stall or self._unwritten:
             wait_ms = min(wait_ms, RETRY_MS)
         if self._prefetch.waiting:
@@ -192,7 +202,10 @@ class Keeper:
         self._reader = Reader[ToKeeper](ToKeeper, lambda order: None)
         self._poll.unregister(self._listener)
         self._poll.register(self._worker, select.POLLIN)
-        self._send(Ready(self._unwritten, idle=self._attempt is None, pid=os.getpid(), has_tunnels=True))
+        ready = Ready(self._unwritten, self._attempt is None, os.getpid(), has_tunnels=True, can_pause=True)
+        if pauser := self._attempt and self._attempt.pauser:
+            ready.last_change, ready.pause_state = pauser.change, pauser.answer
+        self._send(ready)
         self._calls.request_pickle()
         if self._stall:
             self._report_stall()
@@ -253,6 +266,8 @@ class Keeper:
             return
         if not (attempt and attempt.key == order.key and tree and tree.command_pid):
             process.refuse(fd)
+        elif attempt.is_paused:
+            process.refuse(fd, process.PAUSED)
         elif len(tree.guests) >= limits.TUNNEL_PROCESSES:  # Their own memory does not count as the job's.
             process.refuse(fd, process.TOO_MANY)
         elif pid := process.start(fd, attempt.launch, self._id, tree.command_pid):
@@ -263,11 +278,7 @@ class Keeper:
         while self._prefetch.waiting and not self._attempt:
             self._start(self._prefetch.take())
 
-    def _control(
-        self,
-        attempt: _CurrentAttempt,
-        order: StopAttempt | OverGpuMemory | Limit | Keys | Notice | SendSignal | WriteInput,
-    ) -> None:
+    def _control(self, attempt: _CurrentAttempt, order: AttemptOrder) -> None:
         """Applies an order to the running attempt."""
         tree = self._tree or self._calls.tree
         if isinstance(order, Limit):
@@ -284,7 +295,7 @@ class Keeper:
             line = f"\r\ndibs: {order.text}\r\n" if attempt.terminal else f"dibs: {order.text}\n"
             attempt.logs.add(0 if attempt.terminal else 1, line.encode())
         elif isinstance(order, SendSignal):
-            if tree:
+            if tree and not (attempt.is_paused and order.name == signal.SIGCONT.name):
                 pids = attempt.meter.container_pids() or tree.command_pids()
                 deliver_signal(order, pids, batch_runtime.is_script(attempt.launch.start.argv), tree.guests)
         elif isinstance(order, OverGpuMemory):
@@ -293,6 +304,13 @@ class Keeper:
         elif isinstance(order, WriteInput):
             if attempt.input:
                 attempt.input.take(order)
+        elif isinstance(order, ChangePause):
+            if self._prefetch.waiting:
+                self._prefetch.drop()
+            if attempt.pauser:
+                attempt.pauser.take(order)
+            elif tree:
+                attempt.pauser = Pauser(attempt.launch, tree, attempt.meter, order, self._send)
         elif attempt.terminal:
             attempt.terminal.type(order)
 
@@ -382,6 +400,10 @@ class Keeper:
         """Cleans up once the attempt's processes have gone, apart from an interpreter that stays."""
         attempt = self._attempt
         assert attempt
+        if attempt.pauser:
+            attempt.pauser.close()
+            if attempt.pauser.holds:  # A function call has returned, and its interpreter may be off its GPU.
+                self._calls.stop_interpreter()
         if attempt.guests:
             from dibs.worker.keeper.tunnels import process
 

@@ -25,6 +25,10 @@ class Meter:
         self._measured_at, self._cpu_ms = began, 0
         self._peak_bytes = 0
 
+    @property
+    def is_docker(self) -> bool:
+        return self._docker is not None
+
     def measure(self, tree: ProcessTree) -> Measured:
         if not self._docker:
             cpu_ms, mem_bytes = tree.measure()

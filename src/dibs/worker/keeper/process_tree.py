@@ -59,10 +59,15 @@ class ProcessTree:
         self._pid = pid
         self.guests: set[int] = set()
         """The attempt's tunnel processes. `dibs.worker.keeper.tunnels.process` describes them."""
+        self.helpers: set[int] = set()
+        """The keeper's children that call a GPU's driver. They are no part of the job."""
         self._on_guests_left: Callable[[], None] | None = None
         self._started_at = started_at
         self._began = clock.steady()
+        self._paused_at: int | None = None
+        self._paused_ms = 0
         self._mem_limit_bytes = mem_limit_bytes(start)
+        self._extra_bytes = self._most_extra_bytes = 0
         self._finished = False
         self._status: int | None = None
         self._cause: tuple[Reason, str | None] | None = None
@@ -92,9 +97,34 @@ class ProcessTree:
             return engines.commands_among(pids) or [self._pid]
         return list(dict.fromkeys([self._pid, *pids]))
 
+    def job_pids(self) -> list[int]:
+        """Lists the job's processes and the commands of its guests, with parents before their children."""
+        return self._own_pids(linux.descendants(os.getpid()))
+
     @property
     def stopping(self) -> bool:
         return self._cause is not None
+
+    @property
+    def ending(self) -> bool:
+        """Whether the attempt is being stopped, or its command has exited."""
+        return self._term_at != NEVER
+
+    @property
+    def paused_ms(self) -> int:
+        """For how long in all the clock of the time limit has stood still."""
+        return self._paused_ms + (0 if self._paused_at is None else clock.steady() - self._paused_at)
+
+    def stop_clock(self) -> None:
+        """Suspends the limits of time and memory, and the warning signal, until `start_clock`."""
+        self._paused_ms, self._paused_at = self.paused_ms, clock.steady()
+
+    def start_clock(self) -> None:
+        self._paused_ms, self._paused_at = self.paused_ms, None
+
+    def allow_memory(self, extra_bytes: int) -> None:
+        """Sets how much of the processes' memory is that of their GPUs, and so does not count."""
+        self._extra_bytes, self._most_extra_bytes = extra_bytes, max(self._most_extra_bytes, extra_bytes)
 
     def stop(self, reason: Reason, detail: str | None = None, grace_ms: int | None = None) -> None:
         """Arranges to send TERM, and KILL after the grace period. `grace_ms` can only shorten that period."""
@@ -113,9 +143,9 @@ class ProcessTree:
 
     def _limit_times(self) -> tuple[int, int]:
         """Returns the times at which the warning signal and the time limit are due."""
-        if self.limit_ms is None or self._cause or self._status is not None:
+        if self.limit_ms is None or self._cause or self._status is not None or self._paused_at is not None:
             return NEVER, NEVER
-        end, warning = self._began + self.limit_ms, self._start.warning
+        end, warning = self._began + self._paused_ms + self.limit_ms, self._start.warning
         # A time limit that has been extended gets a new warning.
         return end - warning[1] if warning and self._warned_for != self.limit_ms else NEVER, end
 
@@ -130,7 +160,7 @@ class ProcessTree:
             number = signal.Signals[self._start.warning[0]]
             signal_all(linux.topmost_handlers(self._pid, number) or [self._pid], number)
         if now >= end:
-            self.stop(Reason.TIMEOUT, f"it reached its time limit of {format_duration(end - self._began)}")
+            self.stop(Reason.TIMEOUT, f"it reached its time limit of {format_duration(self.limit_ms or 0)}")
         if now >= self.sample_at:
             self._sample(now)
         if now >= self._kill_at:
@@ -157,6 +187,9 @@ class ProcessTree:
                 return True
             if not pid:
                 return False
+            if pid in self.helpers:
+                self.helpers.remove(pid)
+                continue
             self._cpu_s += usage.ru_utime + usage.ru_stime
             self._largest_bytes = max(self._largest_bytes, usage.ru_maxrss * 1024)
             if pid == self._pid and self._status is None:
@@ -184,7 +217,7 @@ class ProcessTree:
 
     def _without_guests(self, pids: list[int]) -> list[int]:
         theirs = {pid for guest in self.guests for pid in (guest, *linux.descendants(guest))}
-        return [pid for pid in pids if pid not in theirs]
+        return [pid for pid in pids if pid not in theirs and pid not in self.helpers]
 
     def _evict_guests(self, pids: list[int], limit_bytes: int) -> bool:
         """Has the guests' commands killed, if the job would be within its memory limit without them."""
@@ -201,7 +234,7 @@ class ProcessTree:
         else:
             processes.refresh()
         if self._measured[0] != processes.version:
-            pids = self._own_pids()
+            pids = self._own_pids(processes.pids)
             rss_bytes = self._rss_bytes if affordable else sum(linux.resident_bytes(pid)[0] for pid in pids)
             if len(pids) > 1 and rss_bytes and now >= self._unshared_due_at:
                 self._proportional_bytes(pids, rss_bytes)
@@ -213,17 +246,17 @@ class ProcessTree:
     def _sample(self, now: int) -> None:
         began_s, processes = time.process_time(), self._processes
         processes.refresh()
-        if processes.version != self._sampled_version:
+        if processes.version != self._sampled_version and self._paused_at is None:
             self._sampled_version = processes.version
-            self._check_memory(self._own_pids())
+            self._check_memory(self._own_pids(processes.pids))
         longest_ms = _SAMPLE_MS if self._mem_limit_bytes else _UNLIMITED_SAMPLE_MS
         pause_ms = min(max(_FIRST_SAMPLE_MS, (now - self._began) // 4), longest_ms)
         self._affordable_at = now + _SAMPLE_COST_FACTOR * round(1000 * (time.process_time() - began_s))
         self.sample_at = max(now + pause_ms, self._affordable_at)
 
-    def _own_pids(self) -> list[int]:
-        """Lists the processes whose memory counts. The guests are dibs's own, like the keeper."""
-        return [pid for pid in self._processes.pids if pid not in self.guests]
+    def _own_pids(self, pids: list[int]) -> list[int]:
+        """Picks the processes whose memory counts. The guests are dibs's own, like the keeper."""
+        return [pid for pid in pids if pid not in self.guests and pid not in self.helpers]
 
     def _proportional_bytes(self, pids: list[int], rss_bytes: int) -> int:
         """Returns the processes' PSS, and notes its ratio to their RSS, for the estimates of `measure`."""
@@ -241,8 +274,8 @@ class ProcessTree:
         self._rss_bytes = sum(own for own, _ in resident)
         self._cache_bytes = max([self._cache_bytes, *(cache for _, cache in resident)])
         # RSS is cheap and never less than PSS, so PSS is read only when it could be a new peak.
-        if self._rss_bytes > self.peak_bytes:
-            used = self._proportional_bytes(pids, self._rss_bytes)
+        if self._rss_bytes - self._extra_bytes > self.peak_bytes:
+            used = self._proportional_bytes(pids, self._rss_bytes) - self._extra_bytes
             if limit and used > limit:
                 # Processes that start or exit meanwhile can inflate a reading, so a second one must agree.
                 used = min(used, sum(map(linux.proportional_bytes, pids)))
@@ -268,9 +301,8 @@ class ProcessTree:
         # The kernel's own peak catches what falls between samples. But that peak starts from the keeper's
         # size, and it includes page cache, which can be subtracted only as far as the samples have seen it.
         exceeds_keeper = self._largest_bytes > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        largest_bytes = (
-            self._largest_bytes - self._cache_bytes if exceeds_keeper or not self.peak_bytes else 0
-        )
+        uncounted_bytes = self._cache_bytes + self._most_extra_bytes
+        largest_bytes = self._largest_bytes - uncounted_bytes if exceeds_keeper or not self.peak_bytes else 0
         peak_bytes = max(self.peak_bytes, largest_bytes)
         exit_code = 128 - status if status < 0 else status
         return Outcome(clock.now(), reason, exit_code, detail, peak_bytes, round(self._cpu_s * 1000))

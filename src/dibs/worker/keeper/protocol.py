@@ -14,9 +14,11 @@ from dibs.model.protocol.worker_messages import (
     Limit,
     Message,
     Notice,
+    PauseState,
     Recall,
     Result,
     SendSignal,
+    SetPaused,
     Start,
     StopAttempt,
     WriteInput,
@@ -87,6 +89,20 @@ class OverGpuMemory(Message, tag="OverGpuMemory"):
     detail: str
 
 
+class ChangePause(Message, tag="ChangePause"):
+    """Passes on a `SetPaused`, with what the keeper needs in order to carry it out."""
+
+    order: SetPaused
+    gpu_uuids: tuple[str, ...] = ()
+    """The GPUs that the attempt must leave."""
+    cpus: tuple[int, ...] = ()
+    """The CPUs to which a confined attempt is pinned from now on."""
+
+    @property
+    def key(self) -> AttemptKey:
+        return self.order.key
+
+
 class Dropped(Message, tag="Dropped"):
     """Reports that the keeper has emptied its prefetch queue, so none of those attempts will begin."""
 
@@ -102,6 +118,12 @@ class Ready(Message, tag="Ready"):
     """The keeper's process id. A keeper of 0.1.0 gives it only in its journal."""
     has_tunnels: bool = False
     """Whether the keeper knows `Enter`."""
+    can_pause: bool = False
+    """Whether the keeper knows `ChangePause`."""
+    last_change: ChangePause | None = None
+    """The last order to pause or resume the running attempt."""
+    pause_state: PauseState | None = None
+    """The answer to that order, if the order has been carried out."""
 
 
 class Stalled(Message, tag="Stalled"):
@@ -161,22 +183,10 @@ class Fetched(Message, tag="Fetched"):
     trouble: str | None = None
 
 
+AttemptOrder = StopAttempt | OverGpuMemory | Limit | Keys | Notice | SendSignal | WriteInput | ChangePause
+"""The orders for a running attempt."""
 ToKeeper = (
-    Launch
-    | PrefetchTasks
-    | Recall
-    | StopAttempt
-    | OverGpuMemory
-    | Limit
-    | Keys
-    | Notice
-    | SendSignal
-    | WriteInput
-    | Measure
-    | Retire
-    | StopInterpreter
-    | Fetched
-    | Enter
+    Launch | PrefetchTasks | Recall | AttemptOrder | Measure | Retire | StopInterpreter | Fetched | Enter
 )
 FromKeeper = (
     Ready
@@ -189,6 +199,7 @@ FromKeeper = (
     | Stalled
     | InputTaken
     | Measured
+    | PauseState
 )
 
 

@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
+from dibs.model.text.escaping import printable
+
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
 _CPUCLOCK_SCHED = 2
@@ -83,9 +85,8 @@ def descendants(pid: int) -> list[int]:
         return []
     found = [pid]
     for parent in found:
-        with suppress(OSError):
-            for thread in os.listdir(f"/proc/{parent}/task"):
-                found += map(int, _read(f"/proc/{parent}/task/{thread}/children").split())
+        for thread in threads(parent):
+            found += map(int, _read(f"/proc/{parent}/task/{thread}/children").split())
     return found[1:]
 
 
@@ -121,10 +122,36 @@ def command_name(pid: int) -> str:
     return _read(f"/proc/{pid}/comm").strip()
 
 
+def described(pid: int) -> str:
+    """Names a process in a message, as in `4711 (python)`."""
+    return f"{pid} ({printable(command_name(pid))})"
+
+
 def handles(pid: int, number: int) -> bool:
     """Whether a process has a handler for the signal with this number."""
-    _, found, rest = _read(f"/proc/{pid}/status").partition("\nSigCgt:")
+    return _in_mask(pid, "SigCgt", number)
+
+
+def is_pending(pid: int, number: int) -> bool:
+    """Whether a process has been sent the signal with this number, and has yet to act on it."""
+    return _in_mask(pid, "ShdPnd", number)
+
+
+def _in_mask(pid: int, mask: str, number: int) -> bool:
+    _, found, rest = _read(f"/proc/{pid}/status").partition(f"\n{mask}:")
     return bool(found and int(rest.split()[0], 16) >> number - 1 & 1)
+
+
+def threads(pid: int) -> list[int]:
+    with suppress(OSError):
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
+    return []
+
+
+def thread_states(pid: int) -> set[str]:
+    """Returns the letters that `ps` shows for a process's threads, such as T if they are stopped."""
+    stats = (_read(f"/proc/{pid}/task/{thread}/stat") for thread in threads(pid))
+    return {stat.rpartition(")")[2][1] for stat in stats if stat}
 
 
 def topmost_handlers(pid: int, number: int) -> list[int]:
@@ -146,6 +173,11 @@ def _sizes(path: str, *names: str) -> list[int]:
     """Returns the sizes in bytes from lines such as `Pss: 12 kB`, for the names that the file has."""
     text = _read(path)
     return [int(rest.split(None, 1)[0]) * 1024 for name in names if (rest := text.partition(f"\n{name}:")[2])]
+
+
+def available_bytes() -> int:
+    """Returns how much more of the machine's memory could be used without swapping."""
+    return sum(_sizes("/proc/meminfo", "MemAvailable"))
 
 
 def resident_bytes(pid: int) -> tuple[int, int]:

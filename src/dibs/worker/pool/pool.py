@@ -1,43 +1,39 @@
-"""The pool of a worker's keepers: starts and reuses them, adopts old ones, and cleans up after dead ones."""
+"""The pool of a worker's keepers: gives each attempt to one, reuses them, and adopts those of old workers."""
 
-import asyncio
 import logging
 import os
 import secrets
-import shutil
 import socket
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from dibs.link import unix
-from dibs.link.channel import Channel
 from dibs.model.errors import InvalidError, unexpected
 from dibs.model.protocol.worker_messages import (
     CannotRunHere,
     InputTaken,
-    Keys,
-    Limit,
     Notice,
+    PauseState,
     Recall,
     Result,
     SendSignal,
     Start,
-    StopAttempt,
-    WriteInput,
 )
 from dibs.model.records import AttemptKey, Outcome
 from dibs.model.resources import CPU, Amounts
 from dibs.model.states import Reason
 from dibs.system import background, clock
-from dibs.system.home import Home, open_private
-from dibs.worker.containers import engines
+from dibs.system.home import Home
 from dibs.worker.enforce.cpus import Pinning
 from dibs.worker.keeper import journal
 from dibs.worker.keeper.calls.interpreter_reuse import interpreter_signature
 from dibs.worker.keeper.journal import Begun
 from dibs.worker.keeper.protocol import (
+    AttemptOrder,
+    ChangePause,
     Declined,
     Dropped,
     Enter,
@@ -55,6 +51,9 @@ from dibs.worker.keeper.protocol import (
 )
 from dibs.worker.pool import attempt_pids, keeper_files, orphans
 from dibs.worker.pool.idle_interpreters import IdleInterpreters
+from dibs.worker.pool.keeper_handle import KeeperHandle
+from dibs.worker.pool.leftovers import Leftovers
+from dibs.worker.pool.listener import AttemptListener
 from dibs.worker.pool.prefetch_feeder import PrefetchFeeder
 from dibs.worker.process.state import WorkerStateMachine
 from dibs.worker.users.run_as import RunAs
@@ -73,71 +72,6 @@ _MOST_DEATHS = 3
 """An attempt whose keeper has died this often before it began is not tried here again."""
 
 
-class AttemptListener(Protocol):
-    """Receives what becomes of the pool's attempts. `user` is set if an attached user's keeper ran one."""
-
-    def on_adopted(self, key: AttemptKey, started_at: int, grant: Amounts) -> None:
-        """A keeper of an earlier worker is still running an attempt."""
-
-    def on_result(self, result: Result, user: str | None, successor: AttemptKey | None) -> None:
-        """An attempt has ended. `successor` was next in its keeper's prefetch queue, and has begun."""
-
-    def on_not_started(self, refusal: Declined | CannotRunHere) -> None:
-        """An attempt could not begin, and goes back to the server."""
-
-    def on_input_taken(self, taken: InputTaken) -> None:
-        """A keeper has answered a block of its attempt's standard input."""
-
-    def on_prefetch_dropped(self, keys: Iterable[AttemptKey]) -> None:
-        """These attempts were in a keeper's prefetch queue, and will not begin there."""
-
-    def on_pickle_needed(self, request: NeedPickle, user: str | None) -> None:
-        """A function call waits for a pickle from the file store. The answer is a `Fetched`."""
-
-    def on_measured(self, answer: Measured) -> None:
-        """A keeper has answered `Pool.ask_to_measure`."""
-
-    def is_pending(self, key: AttemptKey) -> bool:
-        """Whether the server has yet to acknowledge the attempt's result."""
-
-
-class _KeeperHandle:
-    """The pool's record of one keeper, and its connection to that keeper."""
-
-    def __init__(self, keeper_id: str, user: str | None, adopted: bool) -> None:
-        self.id = keeper_id
-        self.user = user
-        """The attached user under whose account the keeper runs, or None for the worker's own account."""
-        self.adopted = adopted
-        self.pid: int | None = None
-        """The keeper's process id, if it is this worker's child."""
-        self.root: int | None = None
-        """The keeper's process id, whoever started it, once the keeper has greeted this worker."""
-        self.container_root: tuple[int, AttemptKey] | None = None
-        """The first process of the last Docker container that the keeper named, and its attempt."""
-        self.is_recent = False
-        """Whether the keeper is known to be newer than 0.1.0, whose keepers die of an unknown message."""
-        self.measuring = False
-        self.channel: Channel[FromKeeper] | None = None
-        self.key: AttemptKey | None = None
-        """The attempt that the keeper is running."""
-        self.prefetch = PrefetchFeeder()
-        self.pinning = Pinning()
-        """The CPUs of the keeper's last attempt. They are taken while that or its interpreter lasts."""
-        self.attempts = 0
-        self.has_tunnels = not adopted
-        self.idle_since = self.busy_since = self.grace_ms = 0
-        self.stall: int | None = None
-        """The errno that keeps the attempt's output from being stored."""
-        self.unacknowledged: list[AttemptKey] = []
-        self.known = asyncio.Event()
-        """Set once the listener has been told of every attempt that the keeper holds."""
-
-    def send(self, orders: list[ToKeeper]) -> None:
-        if self.channel:
-            self.channel.send(orders)
-
-
 class Pool:
     """Hands attempts to keepers, and passes what the keepers report on to an `AttemptListener`."""
 
@@ -154,50 +88,36 @@ class Pool:
         self._listener = listener
         self._run_as = run_as
         self._enforcer = enforcer
-        self._keepers: dict[str, _KeeperHandle] = {}
-        self._busy: dict[AttemptKey, _KeeperHandle] = {}
-        self._idle: list[_KeeperHandle] = []
-        self._interpreters = IdleInterpreters[_KeeperHandle](state.free)
-        self._held: dict[_KeeperHandle, list[ToKeeper]] = {}
+        self._keepers: dict[str, KeeperHandle] = {}
+        self._busy: dict[AttemptKey, KeeperHandle] = {}
+        self._idle: list[KeeperHandle] = []
+        self._interpreters = IdleInterpreters[KeeperHandle](state.free)
+        self._held: dict[KeeperHandle, list[ToKeeper]] = {}
         """Launches that wait for interpreters to stop, each followed by any later orders for its keeper."""
+        self._leftovers = Leftovers(run_as, self._pids)
         self._deaths: Counter[AttemptKey] = Counter()
         self.declined_at: int | None = None
         os.makedirs(home.keepers, 0o700, exist_ok=True)
         self.incarnation, self._rebooted = keeper_files.incarnation(home)
-
-    def _path(self, keeper: _KeeperHandle, kind: str) -> str:
-        return self._home.keeper_file(keeper.id, kind)
 
     async def adopt(self) -> None:
         """Learns what the keepers of earlier workers hold, whether they are alive or not."""
         for name in sorted(os.listdir(self._home.keepers)):
             keeper_id, _, kind = name.partition(".")
             if kind == "journal":
-                keeper = self._keepers[keeper_id] = _KeeperHandle(
-                    keeper_id, keeper_files.given(self._home, keeper_id)[0], True
+                keeper = self._keepers[keeper_id] = KeeperHandle(
+                    self._home, keeper_id, keeper_files.given(self._home, keeper_id)[0], True
                 )
                 try:
-                    self._connect(keeper, unix.connect(self._path(keeper, "sock")))
+                    keeper.connect(
+                        unix.connect(keeper.path("sock")), self._on_message, self._on_keeper_closed
+                    )
                 except OSError:
                     self._on_keeper_closed(keeper)
         for keeper in list(self._keepers.values()):
             await keeper.known.wait()
 
-    def send(
-        self,
-        orders: Iterable[
-            Start
-            | StopAttempt
-            | OverGpuMemory
-            | Limit
-            | Keys
-            | Notice
-            | SendSignal
-            | WriteInput
-            | Recall
-            | Fetched
-        ],
-    ) -> None:
+    def send(self, orders: Iterable[Start | AttemptOrder | Recall | Fetched]) -> None:
         """Passes each order to the keeper that it concerns. A `Start` gets an idle or a new keeper."""
         for order in orders:
             if isinstance(order, Start):
@@ -225,7 +145,21 @@ class Pool:
             raise InvalidError("it was started by dibs 0.1.0, before its worker was upgraded")
         return keeper.channel is not None and keeper.channel.send_with_fd(Enter(key), tunnel.fileno())
 
-    def _send_to(self, keeper: _KeeperHandle, order: ToKeeper) -> None:
+    def change_pause(self, change: ChangePause) -> bool:
+        """Passes on an order to pause or resume. Returns False if the keeper is not ready for it yet."""
+        keeper = self._busy.get(change.key)
+        if keeper is None or keeper.key != change.key or keeper.can_pause is None:
+            return False
+        if not keeper.can_pause:
+            raise InvalidError("it was started by dibs 0.1.0, before its worker was upgraded")
+        if not change.order.paused:
+            self._stop_interpreters(self._interpreters.to_evict())
+            if self._enforcer and keeper.pinning.cpus:
+                keeper.pinning = self._enforcer.pinning_again(keeper.pinning, self._taken_cpus(but=keeper))
+        self._send_to(keeper, replace(change, cpus=keeper.pinning.cpus))
+        return True
+
+    def _send_to(self, keeper: KeeperHandle, order: ToKeeper) -> None:
         if keeper in self._held:
             self._held[keeper].append(order)
         else:
@@ -264,15 +198,20 @@ class Pool:
             self._held[keeper] = []
         self._send_to(keeper, launch)
 
-    def _taken_cpus(self) -> list[Pinning]:
-        return [one.pinning for one in self._keepers.values() if one.key or self._interpreters.signature(one)]
+    def _taken_cpus(self, but: KeeperHandle | None = None) -> list[Pinning]:
+        return [
+            one.pinning
+            for one in self._keepers.values()
+            if one is not but
+            and (not self._state.is_paused(one.key) if one.key else self._interpreters.signature(one))
+        ]
 
-    def _stop_interpreters(self, keepers: list[_KeeperHandle]) -> None:
+    def _stop_interpreters(self, keepers: list[KeeperHandle]) -> None:
         for keeper in keepers:
             self._interpreters.mark_stopping(keeper)
             keeper.send([StopInterpreter()])
 
-    def _on_interpreter_stopped(self, keeper: _KeeperHandle) -> None:
+    def _on_interpreter_stopped(self, keeper: KeeperHandle) -> None:
         self._interpreters.mark_stopped(keeper)
         self._release_held_launches()
 
@@ -282,7 +221,7 @@ class Pool:
                 keeper, orders = self._held.popitem()
                 keeper.send(orders)
 
-    def _take_idle(self, user: str | None, signature: object) -> _KeeperHandle | None:
+    def _take_idle(self, user: str | None, signature: object) -> KeeperHandle | None:
         """Takes an idle keeper whose interpreter has this signature, or for None one with no interpreter."""
         for keeper in reversed(self._idle):
             if keeper.user == user and self._interpreters.signature(keeper) == signature:
@@ -290,41 +229,15 @@ class Pool:
                 return keeper
         return None
 
-    def _spawn(self, user: str | None) -> _KeeperHandle:
-        keeper = _KeeperHandle(secrets.token_hex(8), user, adopted=False)
-        try:
-            # The socket listens before its keeper exists, so no worker can take a starting keeper for dead.
-            with (
-                open(self._path(keeper, "journal"), "wb", opener=open_private) as file,
-                unix.listen(self._path(keeper, "sock")) as listener,
-            ):
-                connection = unix.connect(self._path(keeper, "sock"))
-                if user:
-                    self._run_as.spawn_keeper(user, keeper.id, listener.fileno(), file.fileno())
-                else:
-                    keeper.pid = keeper_files.spawn(self._home, keeper.id, listener.fileno(), file.fileno())
-        except Exception:
-            self._remove_files(keeper)
-            raise
+    def _spawn(self, user: str | None) -> KeeperHandle:
+        keeper = KeeperHandle(self._home, secrets.token_hex(8), user, adopted=False)
+        keeper.connect(keeper.spawn(self._run_as), self._on_message, self._on_keeper_closed)
         self._keepers[keeper.id] = keeper
-        keeper.known.set()
-        self._connect(keeper, connection)
         return keeper
 
-    def _connect(self, keeper: _KeeperHandle, connection: socket.socket) -> None:
-        channel = keeper.channel = Channel[FromKeeper](
-            FromKeeper,
-            lambda message: self._on_message(keeper, message),
-            lambda: self._on_keeper_closed(keeper),
-        )
-        connecting = asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=connection)
-        background.start("connecting to a keeper", connecting)
-
-    def _on_message(self, keeper: _KeeperHandle, message: FromKeeper) -> None:
+    def _on_message(self, keeper: KeeperHandle, message: FromKeeper) -> None:
         if isinstance(message, Ready):
-            keeper.has_tunnels = message.has_tunnels
-            keeper.root = attempt_pids.checked_root(message.pid, keeper.user)
-            keeper.is_recent = bool(message.pid)
+            keeper.greeted(message)
             if not keeper.known.is_set():
                 self._read_journal(keeper, message)
                 keeper.known.set()
@@ -338,6 +251,9 @@ class Pool:
         elif isinstance(message, InputTaken):
             if message.key == keeper.key:
                 self._listener.on_input_taken(message)
+        elif isinstance(message, PauseState):
+            if message.key == keeper.key:
+                self._listener.on_pause_state(message)
         elif isinstance(message, Stalled):
             keeper.stall = message.error
         elif isinstance(message, Dropped):
@@ -367,7 +283,7 @@ class Pool:
             keeper.send([Measure(key)])
         return asked
 
-    def _on_measured(self, keeper: _KeeperHandle, answer: Measured) -> None:
+    def _on_measured(self, keeper: KeeperHandle, answer: Measured) -> None:
         keeper.measuring = False
         if answer.key != keeper.key:
             return
@@ -375,7 +291,7 @@ class Pool:
             keeper.container_root = root, answer.key
         self._listener.on_measured(answer)
 
-    def _refill_prefetch(self, keeper: _KeeperHandle, last: Result) -> None:
+    def _refill_prefetch(self, keeper: KeeperHandle, last: Result) -> None:
         """Sends a busy keeper more tasks for its prefetch queue.
 
         An attached user's keeper gets none, because it could report that it had dropped an attempt and still
@@ -391,40 +307,35 @@ class Pool:
     def _take_from_window(self, like: Start, most: int) -> tuple[int, list[Start]]:
         return self._state.take_for_prefetch(like, most, clock.now())
 
-    def _advance_prefetch(self, keeper: _KeeperHandle, result: Result) -> None:
+    def _advance_prefetch(self, keeper: KeeperHandle, result: Result) -> None:
         del self._busy[result.key]
         keeper.key = keeper.prefetch.keys.popleft()
         self._report_result(keeper, result, keeper.key)
 
-    def _drop_prefetch(self, keeper: _KeeperHandle) -> None:
+    def _drop_prefetch(self, keeper: KeeperHandle) -> None:
         for key in keeper.prefetch.keys:
             del self._busy[key]
         self._listener.on_prefetch_dropped(keeper.prefetch.keys)
         keeper.prefetch.keys.clear()
 
-    def _read_journal(self, keeper: _KeeperHandle, ready: Ready) -> None:
-        contents = journal.read(self._path(keeper, "journal"))
-        if contents.unfinished and ready.idle:
-            contents.give_up(contents.unfinished)
+    def _read_journal(self, keeper: KeeperHandle, ready: Ready) -> None:
+        contents = keeper.holdings(ready)
         if not (contents.whole or keeper.user or self._rebooted):
             # The server then counts what is missing as lost, and not as never started.
             log.warning("the journal of keeper %s is damaged", keeper.id)
             self.incarnation = keeper_files.new_incarnation(self._home)
-        results = contents.results | {result.key: result for result in ready.unwritten}
-        if keeper.user:
-            _, given = keeper_files.given(self._home, keeper.id)
-            results = {key: result for key, result in results.items() if key in given}
-            if contents.unfinished and contents.unfinished.key not in given:
-                contents.unfinished = None
-        for result in results.values():
+        for result in contents.results.values():
             self._report_result(keeper, result)
-        if (begun := contents.unfinished) and begun.key not in results:
+        if begun := contents.unfinished:
             keeper.key, keeper.grace_ms, self._busy[begun.key] = begun.key, begun.grace_ms, keeper
             keeper.root = keeper.root or attempt_pids.checked_root(begun.keeper_pid, keeper.user)
             keeper.pinning = Pinning(begun.cpus, dict(begun.grant).get(CPU, 0))
             self._listener.on_adopted(begun.key, begun.at, begun.grant)
+            if (change := ready.last_change) and change.key == begun.key:
+                keeper.pinning = keeper.pinning._replace(cpus=change.cpus)
+                self._listener.on_pause_adopted(change.order, ready.pause_state)
 
-    def _free(self, keeper: _KeeperHandle) -> None:
+    def _free(self, keeper: KeeperHandle) -> None:
         assert keeper.key
         del self._busy[keeper.key]
         keeper.key, keeper.idle_since, keeper.stall = None, clock.steady(), None
@@ -436,7 +347,7 @@ class Pool:
             self._idle.append(keeper)
 
     def _report_result(
-        self, keeper: _KeeperHandle, result: Result, successor: AttemptKey | None = None
+        self, keeper: KeeperHandle, result: Result, successor: AttemptKey | None = None
     ) -> None:
         keeper.unacknowledged.append(result.key)
         if keeper.user:  # The user is charged by this time, so their own keeper is not trusted with it.
@@ -451,7 +362,7 @@ class Pool:
         self.declined_at = clock.steady()
         self._listener.on_not_started(Declined(key, reason))
 
-    def _on_keeper_closed(self, keeper: _KeeperHandle) -> None:
+    def _on_keeper_closed(self, keeper: KeeperHandle) -> None:
         """Handles a keeper that has died. Its journal shows how far its attempts got."""
         keeper.channel = None
         if keeper in self._idle:
@@ -459,7 +370,7 @@ class Pool:
         if not keeper.known.is_set():
             self._read_journal(keeper, Ready([]))
         if keeper.key:
-            contents = journal.read(self._path(keeper, "journal"))
+            contents = journal.read(keeper.path("journal"))
             prefetched = keeper.prefetch.keys
             while prefetched and keeper.key in contents.results and contents.has(prefetched[0]):
                 self._advance_prefetch(keeper, contents.results[keeper.key])
@@ -496,28 +407,14 @@ class Pool:
             del self._deaths[key]
             self._listener.on_not_started(CannotRunHere(key, cause, machine_fault=not user))
 
-    async def _clean_up_interpreter(self, keeper: _KeeperHandle) -> None:
-        """Kills what a dead keeper's function calls started. The idle interpreter itself exits unasked."""
-        if not keeper.user:
-            await orphans.kill(keeper.id, keeper.pid, self._pids)
-        else:
-            await self._run_as.kill_orphans(keeper.user, keeper.id, None, lambda: True)
+    async def _clean_up_interpreter(self, keeper: KeeperHandle) -> None:
+        await self._leftovers.of_interpreter(keeper)
         self._on_interpreter_stopped(keeper)
 
-    async def _clean_up_attempt(self, keeper: _KeeperHandle, begun: Begun) -> None:
+    async def _clean_up_attempt(self, keeper: KeeperHandle, begun: Begun) -> None:
         """Kills the processes of an attempt whose keeper has died, and then reports the attempt as lost."""
         before_reboot = self._rebooted and keeper.adopted
-        if keeper.user and not before_reboot:
-            session = begun.keeper_pid
-            keeper.known.set()  # The wait may last until the user attaches again.
-            await self._run_as.kill_orphans(
-                keeper.user, keeper.id, session, lambda: orphans.session_is_empty(session)
-            )
-        elif not before_reboot:
-            await orphans.kill(keeper.id, begun.keeper_pid or None, self._pids)
-        if begun.container and not keeper.user:
-            await asyncio.to_thread(engines.remove, *begun.container)
-            await asyncio.to_thread(shutil.rmtree, begun.container_home or "", ignore_errors=True)
+        await self._leftovers.of_attempt(keeper, begun, before_reboot)
         self._free(keeper)
         detail = "its machine restarted" if before_reboot else "its keeper died"
         self._report_result(
@@ -569,15 +466,10 @@ class Pool:
                 keeper.send([Retire()])
                 self._interpreters.forget(keeper)
                 self._release_held_launches()
-                self._remove_files(keeper)
+                keeper.remove_files()
                 del self._keepers[keeper.id]
 
     def shut_down(self) -> None:
         """Retires the idle keepers. The busy ones run their attempts to the end."""
         self._idle.clear()
         self.tidy()
-
-    def _remove_files(self, keeper: _KeeperHandle) -> None:
-        for kind in keeper_files.KINDS:
-            with suppress(FileNotFoundError):
-                os.unlink(self._path(keeper, kind))

@@ -26,9 +26,11 @@ from dibs.model.protocol.worker_messages import (
     InputTaken,
     Keys,
     Notice,
+    PauseState,
     Recall,
     Result,
     SendSignal,
+    SetPaused,
     Start,
     StopAttempt,
     WriteInput,
@@ -51,6 +53,7 @@ from dibs.worker.machine.gpus.monitor import GpuMonitor, Readings
 from dibs.worker.pool.pool import Pool
 from dibs.worker.process.gpu_watch import GpuWatch
 from dibs.worker.process.job_input import JobInput
+from dibs.worker.process.pause_control import PauseControl
 from dibs.worker.process.retention import Retention
 from dibs.worker.process.state import KeeperOrder, WorkerStateMachine
 from dibs.worker.stats.sampler import Sampler
@@ -99,6 +102,7 @@ class WorkerService:
         self._retention = Retention(home, run_as)
         self._gpu_watch = GpuWatch(self._gpus, self._gpu_monitor, state, self._pool, settings.owner)
         self._gpu_monitor.subscribe(self._on_gpu_readings)
+        self._pauses = PauseControl(self._gpus, self._gpu_monitor, state, self._pool, self._settle_pause)
         self._stopping = False
         self._clock = clock.StepDetector(clock.now, clock.steady)
         self.adopted = asyncio.Event()
@@ -129,9 +133,7 @@ class WorkerService:
     async def run(self) -> None:
         """Runs until cancelled. If the site revokes the worker, ends its jobs and raises NotAllowedError."""
         announcing = background.keep_running("announcing the worker", self._announce)
-        if self._enforcer:  # This comes first, as adopting may kill every child that is not a keeper.
-            await self._gpu_monitor.refresh()
-            await self._enforcer.examine(self._gpu_monitor.latest)
+        await self._run_trials()  # This comes first, as adopting may kill every child that is not a keeper.
         await self._run_as.listen_for_users()
         self._pickles.find_leftovers()
         await self._pool.adopt()
@@ -154,6 +156,14 @@ class WorkerService:
             reading_gpus.cancel()
             offering_gpus.cancel()
             announcing.cancel()
+
+    async def _run_trials(self) -> None:
+        """Finds out what the worker can enforce, and whether it can pause jobs on GPUs."""
+        if self._enforcer:
+            await self._gpu_monitor.refresh()
+        async with asyncio.TaskGroup() as trials:
+            if self._enforcer:
+                trials.create_task(self._enforcer.examine(self._gpu_monitor.latest))
 
     async def _announce(self) -> None:
         """Shows the machine's other accounts that a site serves it, and with which GPUs."""
@@ -216,14 +226,16 @@ class WorkerService:
             own_accounts=run_as.own_accounts,
             address=settings.address or self.link.own_address,
             workspaces=run_as.workspaces,
+            pauses=True,
+            pauses_gpus=self._pauses.on_gpus,
         )
         report = self._state.full_report(clock.now())
         report.holds = self._files.cache_marks()
         ceilings = process_limits.ceilings(settings.token is None)
         enforcement = self._enforcer.findings_with(run_as.without_cgroups) if self._enforcer else {}
-        return Hello(
-            machine, os.getpid(), report, run_as.attach_socket, ceilings, dibs.__version__, enforcement
-        )
+        hello = Hello(machine, os.getpid(), report, run_as.attach_socket, ceilings, dibs.__version__)
+        hello.enforcement, hello.gpu_pause_trouble = enforcement, self._pauses.gpu_trouble
+        return hello
 
     def route(self, orders: Iterable[KeeperOrder]) -> None:
         for order in orders:
@@ -232,6 +244,8 @@ class WorkerService:
                     self._preparer.start(order)
                 else:
                     self._pool.send([order])
+            elif isinstance(order, SetPaused):
+                self._pauses.send(order)
             elif not isinstance(order, Recall | Keys | Notice | SendSignal) and self._preparer.has(order.key):
                 self._preparer.control(order)
             elif not isinstance(order, Discard):
@@ -257,6 +271,21 @@ class WorkerService:
             self._preparer.add_leftover_step(key)
         else:
             self._state.adopt(key, started_at, grant)
+
+    def on_pause_adopted(self, order: SetPaused, answer: PauseState | None) -> None:
+        self._state.adopt_pause(order)
+        if answer:
+            self._state.pause_settled(answer)
+
+    def on_pause_state(self, answer: PauseState) -> None:
+        self._pauses.on_answer(answer)
+
+    def _settle_pause(self, answer: PauseState) -> None:
+        self.route(self._state.pause_settled(answer))
+        if answer.paused and self._state.granted_devices(answer.key):
+            # A process that has stayed on a GPU is an outsider now, and the same report must say so.
+            self._gpu_watch.on_readings(self._gpu_monitor.latest)
+        self.link.schedule_report()
 
     def on_result(self, result: Result, user: str | None, successor: AttemptKey | None) -> None:
         if is_step(result.key):
@@ -313,6 +342,7 @@ class WorkerService:
                 self._clock.accept(step_ms)
                 self.route(state.apply(Recall(), clock.now()))
             state.tick(clock.now())
+            self.route(state.due_resumes())
             self._collector.tidy(state.running, state.results)
             self._pickles.tidy(state.running, state.results)
             self._pool.tidy()
@@ -346,8 +376,7 @@ class WorkerService:
         while await self._gpus_changed.wait():
             devices = self._gpus.devices
             log.info("the GPUs are now: %s", ", ".join(device.id for device in devices) or "none")
-            if self._enforcer:
-                await self._enforcer.examine(self._gpu_monitor.latest)
+            await self._run_trials()
             self._devices = devices
             self._gpus_changed.clear()
             self._state.resize(self._capacity())

@@ -5,13 +5,17 @@ This module does no I/O. A method that needs something done returns orders for t
 The *prefetch window* holds tasks that the server has sent ahead of time. Each may start only in place of a
 finished attempt with an equal grant, and only until its deadline. Very short tasks are passed on from the
 window to a keeper's *prefetch queue*, which `dibs.worker.keeper.prefetch` describes.
+
+A paused attempt is among the running ones, with only that part of its grant which it keeps.
 """
 
 from collections.abc import Iterable
 from itertools import islice, takewhile
 
+from msgspec import Struct
 from msgspec.structs import replace
 
+from dibs.model.jobs.pauses import given_back, while_paused
 from dibs.model.protocol.worker_messages import (
     Ack,
     CannotRunHere,
@@ -20,23 +24,38 @@ from dibs.model.protocol.worker_messages import (
     Keys,
     Limit,
     Notice,
+    PauseState,
     Recall,
     Report,
     Result,
     SendSignal,
+    SetPaused,
     Start,
     Status,
     StopAttempt,
 )
 from dibs.model.records import AttemptKey
-from dibs.model.resources import Amounts
+from dibs.model.resources import Amounts, device_ids
 
-KeeperOrder = Start | StopAttempt | Limit | Keys | Notice | SendSignal | Discard | Recall
+KeeperOrder = Start | StopAttempt | Limit | Keys | Notice | SendSignal | SetPaused | Discard | Recall
 
 _LOW_WINDOW = 8
 """A report may be delayed, to batch it with later ones, while the window holds more tasks than this."""
 _PREFETCH_WAIT_MS = 100
 """The longest that a task waits in a prefetch queue. It then returns to the window, for any keeper."""
+
+
+class _PauseOrder(Struct):
+    """What the worker knows of an attempt that has been told to pause at least once."""
+
+    grant: Amounts
+    """The attempt's whole grant."""
+    order: SetPaused
+    """The latest order."""
+    answer: PauseState | None = None
+    """The answer to that order, once it has been carried out."""
+    held_back: bool = False
+    """Whether the order is to resume, and waits for capacity."""
 
 
 class WorkerStateMachine:
@@ -57,6 +76,7 @@ class WorkerStateMachine:
 
         A task that must go back to the server has the deadline 0, so it is returned when its keeper drops it.
         """
+        self._pauses: dict[AttemptKey, _PauseOrder] = {}
         self._status = Status()
         self._cancelling = False
         self._next_report: Report | None = None
@@ -67,6 +87,11 @@ class WorkerStateMachine:
     def adopt(self, key: AttemptKey, started_at: int, grant: Amounts) -> None:
         self.running[key] = (started_at, grant)
 
+    def adopt_pause(self, order: SetPaused) -> None:
+        """Notes the last order that an adopted attempt's keeper got. `pause_settled` takes its answer."""
+        if order.key in self.running:
+            self._pauses[order.key] = _PauseOrder(self.running[order.key][1], order)
+
     def full_report(self, now: int) -> Report:
         """Returns the report that opens a session, which lists everything that the worker holds."""
         self._next_report = None
@@ -74,6 +99,7 @@ class WorkerStateMachine:
         cancelled = [*self.running, *self.results] if self._cancelling else []
         report = Report(now, started, list(self.results.values()), status=self._status, cancelled=cancelled)
         report.lined_up = list(self._prefetched)
+        report.pauses = [pause.answer for pause in self._pauses.values() if pause.answer]
         for key, ready in self.preparing.items():
             (report.prepared if ready else report.preparing).append(key)
         return report
@@ -95,6 +121,8 @@ class WorkerStateMachine:
             return [order] if self._prefetched else []
         elif isinstance(order, Discard):
             return [order] if self.preparing.pop(order.key, None) is not None else []
+        elif isinstance(order, SetPaused):
+            return self._set_paused(order) if order.key in self.running else []
         elif order.key in self.preparing:
             return [order] if isinstance(order, StopAttempt | Limit) else []
         elif order.key in self._window:
@@ -135,6 +163,60 @@ class WorkerStateMachine:
         free = self.free()
         return all(amount <= free.get(name, amount) for name, amount in grant)
 
+    def _set_paused(self, order: SetPaused) -> list[KeeperOrder]:
+        pause = self._pauses.get(order.key)
+        if pause and order.number <= pause.order.number:
+            if pause.answer:
+                self._report().pauses.append(pause.answer)
+            return []
+        grant = pause.grant if pause else self.running[order.key][1]
+        self._pauses[order.key] = _PauseOrder(grant, order, held_back=not order.paused)
+        return [order] if order.paused else self.due_resumes()
+
+    def is_paused(self, key: AttemptKey) -> bool:
+        """Whether an attempt has given back its CPUs and GPUs."""
+        return key in self._pauses and not given_back(self.running[key][1])
+
+    def is_interrupted(self, key: AttemptKey) -> bool:
+        """Whether an attempt is paused, or is on its way there or back."""
+        pause = self._pauses.get(key)
+        return pause is not None and (pause.answer is None or pause.answer.paused)
+
+    def awaits(self, order: SetPaused) -> bool:
+        """Whether an order is still the latest for its attempt, and has no answer."""
+        pause = self._pauses.get(order.key)
+        return pause is not None and pause.order == order and pause.answer is None
+
+    def granted_devices(self, key: AttemptKey) -> list[str]:
+        """Lists the GPUs of an attempt that has been told to pause, even if it has given them back."""
+        return device_ids(self._pauses[key].grant) if key in self._pauses else []
+
+    def due_resumes(self) -> list[KeeperOrder]:
+        """Returns the orders to resume that now fit, and gives their attempts their whole grants."""
+        orders: list[KeeperOrder] = []
+        for key, pause in self._pauses.items():
+            if not pause.held_back:
+                continue
+            started_at, held = self.running[key]
+            lacking = tuple(pair for pair in given_back(pause.grant) if pair not in held)
+            if self._has_capacity(lacking):
+                self.running[key], pause.held_back = (started_at, (*held, *lacking)), False
+                orders.append(pause.order)
+        return orders
+
+    def pause_settled(self, answer: PauseState) -> list[KeeperOrder]:
+        """Records a keeper's answer to `SetPaused`, unless a later order is on its way."""
+        pause = self._pauses.get(answer.key)
+        if pause is None or answer.number != pause.order.number:
+            return []
+        # An attached user's keeper could claim anything.
+        answer.paused &= pause.order.paused
+        answer.gpu_bytes = min(answer.gpu_bytes, pause.order.spare_bytes) if answer.paused else 0
+        held = while_paused(pause.grant, answer.gpu_bytes) if answer.paused else pause.grant
+        self.running[answer.key], pause.answer = (self.running[answer.key][0], held), answer
+        self._report().pauses.append(answer)
+        return self.due_resumes()
+
     def free(self) -> dict[str, int]:
         """Returns the capacity that no running attempt holds."""
         left = self._total.copy()
@@ -155,6 +237,7 @@ class WorkerStateMachine:
             self._report().returned.append(key)
 
     def _drop(self, key: AttemptKey) -> bool:
+        self._pauses.pop(key, None)
         return self.running.pop(key, None) is not None or self.preparing.pop(key, None) is not None
 
     def ended(self, result: Result, now: int, successor: AttemptKey | None = None) -> list[KeeperOrder]:
@@ -163,6 +246,7 @@ class WorkerStateMachine:
         `successor` was next in the keeper's prefetch queue, and so has begun already.
         """
         self.preparing.pop(result.key, None)
+        self._pauses.pop(result.key, None)
         _, grant = self.running.pop(result.key, (0, ()))
         self.results[result.key] = result = result.encoded()
         self._report().results.append(result)
@@ -172,7 +256,7 @@ class WorkerStateMachine:
             return []
         key = next((key for key, (_, start) in self._window.items() if start.grant == grant), None)
         if key is None:
-            return []
+            return self.due_resumes()
         if self._window[key][0] < now:
             self._give_all_back()
             return []

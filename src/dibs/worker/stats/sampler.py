@@ -69,7 +69,9 @@ class Sampler:
         grants = {
             key: grant
             for key, (started_at, grant) in self._state.running.items()
-            if abs(now - started_at) >= _YOUNGEST_MS and self._pool.runs(key)
+            if abs(now - started_at) >= _YOUNGEST_MS
+            and self._pool.runs(key)
+            and not self._state.is_interrupted(key)
         }
         self._answers, self._awaited = {}, {key for key in grants if self._pool.ask_to_measure(key)}
         self._answered.clear()

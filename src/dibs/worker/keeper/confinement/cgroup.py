@@ -91,6 +91,11 @@ def join(cgroup: Path) -> None:
     (cgroup / "cgroup.procs").write_text("0")
 
 
+def set_memory_limit(cgroup: Path, limit_bytes: int) -> None:
+    if (cgroup / "memory.max").exists():
+        (cgroup / "memory.max").write_text(str(limit_bytes))
+
+
 def kill_together(cgroup: Path, together: bool) -> None:
     """Sets whether the kernel kills all the cgroup's processes when its memory runs out, or only one."""
     with suppress(OSError):

@@ -7,8 +7,9 @@ with another fence. All the processes of an attempt come from the same thread, w
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from dibs.worker.containers import engines
 from dibs.worker.keeper.confinement import cgroup, landlock
 from dibs.worker.keeper.process_tree import mem_limit_bytes
 from dibs.worker.keeper.protocol import Launch
+from dibs.worker.machine import linux
 
 _FENCE_REUSE_MS = 2000
 """How long a fence serves for further attempts. A fence shuts out any device or mount that is newer."""
@@ -79,6 +81,22 @@ class Confiner:
             return start_process()
 
         return self._thread.submit(pinned).result()
+
+    def move(self, cpus: Sequence[int]) -> None:
+        """Pins the attempt to other CPUs. A thread that chose some of the old CPUs gets as many new ones."""
+        if not (new := os.sched_getaffinity(0).intersection(cpus)) or new == self._cpus:
+            return
+        moves = dict(zip(sorted(self._cpus - new), sorted(new - self._cpus), strict=False))
+        self._cpus = new
+        for thread in (one for pid in linux.descendants(os.getpid()) for one in linux.threads(pid)):
+            with suppress(OSError):  # The thread has ended, or its container is bound to the old CPUs.
+                moved = {moves.get(cpu, cpu) for cpu in os.sched_getaffinity(thread)}
+                os.sched_setaffinity(thread, moved & new or new)
+
+    def allow_memory(self, extra_bytes: int) -> None:
+        """Sets the cgroup's memory limit this far above the attempt's own. Raises OSError."""
+        if self.cgroup and self._mem_limit_bytes:
+            cgroup.set_memory_limit(self.cgroup, self._mem_limit_bytes + extra_bytes)
 
     def spawn_guest(self, fork: Callable[[], int]) -> int:
         """Forks a tunnel process. If memory runs out now, the kernel kills a guest and not the whole job."""

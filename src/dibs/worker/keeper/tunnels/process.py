@@ -35,6 +35,7 @@ _ENDED = JobEndingError("it has ended")
 TOO_MANY = BusyError(
     f"{limits.TUNNEL_PROCESSES} tunnels into it are open or have left processes running, which is the limit"
 )
+PAUSED = InvalidError("it is paused", "`dibs resume` lets it go on")
 _NO_MEMORY = DibsError("the command was killed, as it took the job over its memory limit")
 _SIGNALS = (signal.SIGTERM, process_tree.EVICT_GUEST)
 

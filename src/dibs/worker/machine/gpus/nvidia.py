@@ -112,6 +112,10 @@ class Nvidia:
             return min(1.0, float(pynvml.nvmlDeviceGetUtilizationRates(self._handles[card]).gpu) / 100)
         return None
 
+    def free_bytes(self, card: Card) -> int:
+        """Returns how much of a card's memory could be allocated. Raises NVMLError."""
+        return int(pynvml.nvmlDeviceGetMemoryInfo(self._handles[card]).free)
+
     def close(self) -> None:
         if self._open:
             self._open = False

@@ -1,0 +1,1 @@
+"""Pauses and resumes the attempt that a keeper runs."""
