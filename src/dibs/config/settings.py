@@ -93,6 +93,7 @@ class JobKind(Struct, frozen=True):
     needs: Needs
     priority: int | None
     capped: bool
+    selector: str | None
 
 
 class Settings(Struct, frozen=True):
@@ -137,6 +138,7 @@ class Settings(Struct, frozen=True):
 class _RawKind(Needs, kw_only=True):
     priority: Quantity | None = None
     max_per_worker: Quantity | None = None
+    selector: str | None = None
 
 
 class _RawWorkerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -273,7 +275,8 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     if raw.otlp_endpoint is not None and not re.fullmatch(r"https?://[^\s/]+\S*", raw.otlp_endpoint):
         raise InvalidError("otlp_endpoint: it must be an http or https URL", "write http://HOST:4318")
     kinds, caps = _parse_kinds(raw.kinds)
-    policy = replace(policy, kind_caps=caps, selector=raw.selector)
+    selectors = tuple((name, kind.selector) for name, kind in kinds.items() if kind.selector)
+    policy = replace(policy, kind_caps=caps, selector=raw.selector, kind_selectors=selectors)
     return Settings(
         kinds=kinds,
         partitions=parse_partitions(raw.partitions, raw.default_partition, raw.gpu_types),
@@ -374,7 +377,7 @@ def _parse_kinds(tables: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, Job
             if raw.max_per_worker is not None:
                 with error_context("max_per_worker"):
                     caps.append((KIND + name, parse_int(raw.max_per_worker, 1)))
-        kinds[name] = JobKind(raw, priority, raw.max_per_worker is not None)
+        kinds[name] = JobKind(raw, priority, raw.max_per_worker is not None, raw.selector)
     return kinds, tuple(caps)
 
 

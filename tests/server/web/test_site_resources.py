@@ -30,4 +30,6 @@ def test_the_sites_resources_have_a_track_on_which_they_are_booked_and_changed(c
     expect(page.get_by_label("Resources")).to_have_value("licence=2, scratch=1536GiB")
     page.get_by_label("Resources").fill("scratch=3T")
     submit(page)
-    assert {name: size for name, size in bookings(site)[1]["granted"].items() if size} == {"scratch": 3 * 2**40}
+    assert {name: size for name, size in bookings(site)[1]["granted"].items() if size} == {
+        "scratch": 3 * 2**40
+    }
