@@ -1,6 +1,7 @@
 """The entry point to the database: opens transactions, and writes what the scheduling core has changed."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from msgspec import json
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 from dibs.model.errors import StoreError
 from dibs.model.records import GROUP_ACCOUNT, Changes, JobRecord, Snapshot
 from dibs.store import loading, rows
-from dibs.store.db.database import Database, next_id_sql, upsert
+from dibs.store.db.database import Database, Row, batches, next_id_sql, upsert
 from dibs.store.pruning import Pruning
 from dibs.store.tables.access import AccessTable
 from dibs.store.tables.audit import AuditTable
@@ -33,10 +34,10 @@ _PUT_CLAIM = upsert("claims", "id, kind, closed_at, claim", 1)
 _PUT_USAGE = upsert("accounts", "owner, account", 1)
 _PUT_GROUP = upsert("user_groups", "name, definition", 1)
 _PUT_ALLOCATION = upsert("allocations", "name, asked_at, allocation", 1)
-_PUT_JOB = """
+_PUT_JOBS = """
     UPDATE jobs SET state = ?, started_at = ?, ended_at = ?,
         waiting = ?, queued = ?, running = ?, succeeded = ?, failed = ?, cancelled = ?, preparing = ?
-    WHERE id = ?"""
+    WHERE id IN ({ids})"""
 _PUT_WORKER = f"""
     INSERT INTO workers VALUES (?, {next_id_sql("workers", "seniority")}, ?, ?)
     ON CONFLICT (name) DO UPDATE SET incarnation = excluded.incarnation, machine = excluded.machine"""
@@ -134,11 +135,11 @@ class Store:
 
     def add_jobs(self, user: str, now: int, jobs: Sequence[tuple[JobRecord, str]]) -> None:
         """Adds jobs, each with its name, in the order of their ids. `write` fills in their states."""
-        many = self._database.executemany
+        many = self._database.insert_many
         self._database.execute(_RAISE_LAST_ID, (jobs[-1][0].id,) * 2)
         many(
-            "INSERT INTO jobs (id, owner, name, state, submitted_at) VALUES (?, ?, ?, 'waiting', ?)",
-            [(job.id, user, name, now) for job, name in jobs],
+            "INSERT INTO jobs (id, owner, name, state, submitted_at) VALUES (?, ?, ?, ?, ?)",
+            [(job.id, user, name, "waiting", now) for job, name in jobs],
         )
         many(
             "INSERT INTO dependencies VALUES (?, ?, ?, ?, ?)",
@@ -157,8 +158,8 @@ class Store:
 
     def write(self, changes: Changes) -> None:
         execute, many = self._database.execute, self._database.executemany
-        many(_PUT_JOB, map(rows.from_job, changes.jobs.values()))
-        many(
+        self._write_jobs(changes.jobs.values())
+        self._database.insert_many(
             _PUT_RANGE,
             [rows.from_task_range(task_range, self._specs) for task_range in changes.task_ranges.values()],
         )
@@ -193,6 +194,20 @@ class Store:
             execute("INSERT INTO default_quota VALUES (?)", (json.encode(changes.default_quota),))
         for notice in changes.notices:
             execute(f"INSERT INTO notices VALUES ({next_id_sql('notices')}, ?, ?)", notice)
+
+    def _write_jobs(self, jobs: Iterable[JobRecord]) -> None:
+        """Writes the states and counts of jobs. Jobs that change together mostly have the same ones."""
+        alike: dict[Row, list[int]] = defaultdict(list)
+        for row in map(rows.from_job, jobs):
+            alike[row[:-1]].append(row[-1])
+        single = []
+        for values, ids in alike.items():
+            if len(ids) == 1:
+                single.append((*values, *ids))
+            else:
+                for marks, some in batches(ids):
+                    self._database.execute(_PUT_JOBS.format(ids=marks), (*values, *some))
+        self._database.executemany(_PUT_JOBS.format(ids="?"), single)
 
     def take_notices(self, user: str) -> list[str]:
         execute = self._database.execute
