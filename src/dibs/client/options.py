@@ -239,8 +239,11 @@ def reads_a_file(options: Mapping[str, Any]) -> bool:
     return any(isinstance(options.get(name), str | os.PathLike) for name in ("each_line", "each_row"))
 
 
-def spec(command: Command, options: Mapping[str, Any]) -> Json:
-    """Builds a job's spec, without the inherited environment, which a workflow sends once for all steps."""
+def spec(command: Command, options: Mapping[str, Any], umask: int | None = None) -> Json:
+    """Builds a job's spec, without the inherited environment, which a workflow sends once for all steps.
+
+    A caller that builds many specs passes the `own_umask`, which is slow to read.
+    """
     check_options(options, NAMES)
     if options.get("separator") is not None and options.get("each_row") is None:
         raise InvalidError("--separator needs a sheet to read", "name one with --each-row")
@@ -262,7 +265,7 @@ def spec(command: Command, options: Mapping[str, Any]) -> Json:
     if options.get("tty"):
         fields["terminal"] = terminal_size()
     fields["command"] = words
-    fields |= {"folder": pack(_starting_folder(fields)), "umask": _umask()}
+    fields |= {"folder": pack(_starting_folder(fields)), "umask": own_umask() if umask is None else umask}
     # Files that are sent are named by text, not by bytes, and the command must use the same names.
     if not any(map(fields.get, ("input", "output", "snapshot", "cache"))):
         fields |= {
@@ -368,6 +371,8 @@ def _words(command: Any, shell: bool) -> list[str]:
         warnings.warn(f"{quote_short(line)} has a no-break space, which separates no words", stacklevel=1)
     if shell:
         return [line]
+    if re.fullmatch(r"[\w ./=:,@+{}-]*", line):  # Plain words need no shlex, which is slow.
+        return line.split()
     import shlex
 
     # A shell would act on these, so passing them on as words would be a silent misreading.
@@ -464,7 +469,7 @@ _READERS: dict[Form, Callable[[Any], Any]] = {
 }
 
 
-def _umask() -> int:
+def own_umask() -> int:
     # os.umask can read the mask only by changing it, which other threads would see.
     with suppress(OSError), open("/proc/self/status", "rb") as status:
         if found := re.search(rb"Umask:\s*([0-7]+)", status.read()):

@@ -47,10 +47,10 @@ def workflow(path: str, given: Mapping[str, Any]) -> Json:
             steps = _table(top.get("steps"), "named steps")
             if not 0 < len(steps) <= limits.STEPS:
                 raise InvalidError(f"there must be 1 to {limits.STEPS:,}")
-        specs = {}
+        specs, umask = {}, options.own_umask()
         for name, step in steps.items():
             with error_context(f"step {quote_short(name)}"):
-                specs[name] = _spec(name, defaults, _options(step), given)
+                specs[name] = _spec(name, defaults, _options(step), given, umask)
     return {"steps": specs, "environment": options.environment()}
 
 
@@ -64,23 +64,25 @@ def _options(value: Any) -> dict[str, Any]:
     written = _table(value, "a table of options").items()
     table = documents.unique_table((key.replace("-", "_"), inner) for key, inner in written)
     check_options(table, _KEYS)
-    for name in _SWITCHES:
+    for name in filter(table.__contains__, _SWITCHES):
         if isinstance(text := table.get(name), str):
             table[name] = _TRUTHS.get(text.lower(), text)
     return {name: inner for name, inner in table.items() if inner is not None}
 
 
-def _spec(name: str, defaults: Mapping[str, Any], step: Mapping[str, Any], given: Mapping[str, Any]) -> Json:
+def _spec(
+    name: str, defaults: Mapping[str, Any], step: Mapping[str, Any], given: Mapping[str, Any], umask: int
+) -> Json:
     if not name:
         raise InvalidError("a step needs a name")
     merged = {**defaults, **step, **given}
     layers = (defaults, step, given)
-    for key in _TABLES:
+    for key in filter(merged.__contains__, _TABLES):
         with error_context(key):
             merged[key] = {k: v for layer in layers for k, v in options.pairs(layer.get(key, {})).items()}
-    for key in _DEPENDENCIES:
+    for key in filter(merged.__contains__, _DEPENDENCIES):
         merged[key] = [job for layer in layers for job in options.ids(layer.get(key, ()))]
-    for key in _LISTS:
+    for key in filter(merged.__contains__, _LISTS):
         merged[key] = [path for layer in layers for path in options.texts(layer.get(key, ()))]
     if "key" in given or ("key" in defaults and "key" not in step):
         merged["key"] = f"{merged['key']}/{name}"
@@ -91,6 +93,6 @@ def _spec(name: str, defaults: Mapping[str, Any], step: Mapping[str, Any], given
         merged.pop("separator", None)
     if "command" not in merged:
         raise InvalidError("command is missing")
-    spec = options.spec(merged.pop("command"), merged)
+    spec = options.spec(merged.pop("command"), merged, umask)
     convert(spec, JobSpec)
     return spec
