@@ -33,6 +33,7 @@ __all__ = [
     "SelectorRound",
     "SlotSearch",
     "UserShare",
+    "Why",
     "Worker",
     "WorkerEarmark",
     "updated_allocation",

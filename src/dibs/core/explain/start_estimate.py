@@ -1,6 +1,7 @@
 """Estimates when a queued task starts, if every attempt uses its whole time limit and nothing new arrives."""
 
 from collections.abc import Iterable, Iterator
+from copy import copy
 from heapq import heapify, heappop, heappush, heapreplace
 from itertools import takewhile
 
@@ -78,7 +79,7 @@ class _Forecast:
     """The future of one worker, as tasks are placed on it in turn."""
 
     def __init__(self, worker: WorkerState, now: int) -> None:
-        self.worker = worker
+        self.worker = worker = copy(worker)  # The worker may rejoin with other resources meanwhile.
         self._now = now
         self._capacity = dict(worker.free)
         self._ends: list[tuple[int, Amounts]] = [(run.ends_at, run.grant) for run in worker.runs.values()]

@@ -30,6 +30,8 @@ _LANES_SHOWN = 50
 _LANES_SEARCHED, _RANGES_SEARCHED = 500, 200
 _ESTIMATING_S = 0.02
 """After this much CPU time, an overview estimates no further start but that of the caller's first job."""
+_MOST_ESTIMATING_S = 0.1
+"""After this much, it also gives up an estimate that is under way, which `dibs why` would finish."""
 
 
 class LaneView(Struct):
@@ -140,11 +142,14 @@ def _heads(commit_loop: CommitLoop, user: str, most: int, now: int) -> Iterator[
         spec, job, leads = one.lane.spec, one.first.job, one.first is one.lane.head
         in_full = (leads and one.lane is own) or thread_time() - began_s < _ESTIMATING_S
         why = view.why(one.first, now, briefly=not in_full)
+        for _ in why.work_out_start():
+            if thread_time() - began_s > _MOST_ESTIMATING_S:
+                break
         start = earmarked.get(one.lane, NEVER) if leads else NEVER
         yield Head(
             *(str(job), "lease" if spec.lease else "job", head_name(commit_loop, job), spec.user, one.tasks),
             *(shape_to_json(spec.shape)[0], why.short),
-            moment(max(now, start) if start < NEVER else why.estimated_start),
+            moment(max(now, start) if start < NEVER else why.start),
         )
 
 

@@ -272,7 +272,7 @@ async def original(context: RequestContext, id: str) -> copies.Original:
 @get("/jobs/{id:str}/why")
 async def why(context: RequestContext, id: str) -> WhyView:
     """Explain why a job or task has not started."""
-    return _views(context).why(resolve(context.commit_loop.store, id))
+    return await _views(context).why(resolve(context.commit_loop.store, id))
 
 
 @post("/jobs/keepalive", status_code=200)

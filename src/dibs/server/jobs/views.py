@@ -8,6 +8,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from dibs.core.events import Target
+from dibs.core.view import Why
 from dibs.model.errors import NotFoundError
 from dibs.model.jobs.marks import Mark, MarkKind
 from dibs.model.monitoring.notifications import Delivery, DeliveryState
@@ -33,6 +34,7 @@ from dibs.server.api.schemas import (
     WhyView,
 )
 from dibs.server.engine.commit_loop import CommitLoop
+from dibs.server.engine.pacing import paced
 from dibs.server.jobs.validate import ValidatedJob
 from dibs.store.tables.jobs import JobEntry, JobFilter
 from dibs.system import clock
@@ -76,7 +78,7 @@ class JobViews:
         if validated.model is None or live is None or live.after:
             return self.one(Target(job), full=False)
         one = live.task_ranges[0]
-        if not one.in_lane or one.attempts or one.spec.claim or one.spec.max_running or view.is_head(one):
+        if not one.in_lane or one.attempts or one.spec.max_running or view.is_head(one):
             return self.one(Target(job), full=False)
         if (model := self._models.get(key := (validated.model, one.spec))) is None:
             model = self._models[key] = self.one(Target(job), full=False)
@@ -293,7 +295,7 @@ class JobViews:
                 f"booking {booking.id} lasts {format_duration(length_ms)}, less than job {view.id}'s limit"
             ]
         if (view.why or "").startswith(("kept out", "no worker", "guarantee")):
-            why = self.why(target)
+            why, _ = self._explained(target)
             return why.reasons[:1] + why.hints[:1]
         return []
 
@@ -379,8 +381,17 @@ class JobViews:
             self._short_reasons[key] = view.why(task_range, self._now, briefly=True).short
         return self._short_reasons[key]
 
-    def why(self, target: Target) -> WhyView:
-        progress = self.progress(target)
+    async def why(self, target: Target) -> WhyView:
+        view, whys = self._explained(target)
+        if whys:
+            async for _ in paced(whys[0].work_out_start()):
+                pass
+            view.estimated_start = moment(whys[0].start)
+        return view
+
+    def _explained(self, target: Target) -> tuple[WhyView, list[Why]]:
+        """Returns the answer without its estimated start, and the explanation of each waiting state."""
+        progress, whys = self.progress(target), []
         view = WhyView(progress.id, progress.state, [], [], None, [])
         running, pending = progress.tasks[State.RUNNING], self._pending(target)
         if not pending:
@@ -401,10 +412,9 @@ class JobViews:
             view.reasons += why.reasons
             view.hints += why.hints
             view.blocked_by += [str(job) for job in why.blocked_by if str(job) not in view.blocked_by]
-            if task_range is pending[0]:
-                view.estimated_start = moment(why.estimated_start)
+            whys.append(why)
         self._add_marks(view, target, pending)
-        return view
+        return view, whys
 
     def _add_marks(self, view: WhyView, target: Target, pending: list[TaskRange]) -> None:
         """Adds who cancelled, held or limited the job, and drops the hints that its owner cannot follow."""
