@@ -130,7 +130,16 @@ class Scheduler:
         )
         self.idle_gpus = IdleGpus(context, policy, tasks, fleet, runs, claims, victims)
         self.commands = JobCommands(
-            context, admission, tasks, runs, dependencies, deduplication, keepalives, membership, prefetch
+            context,
+            admission,
+            tasks,
+            runs,
+            dependencies,
+            deduplication,
+            keepalives,
+            membership,
+            prefetch,
+            claims,
         )
         self._updates = JobUpdates(
             context, admission, tasks, runs, deduplication, prefetch, self.prepare_placement

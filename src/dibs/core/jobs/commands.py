@@ -5,19 +5,21 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from dibs.core import events
+from dibs.core.claims.lifecycle import Claims
 from dibs.core.events import EventContext, Target
 from dibs.core.jobs.admission import Admission
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.dedup import Deduplication
 from dibs.core.jobs.dependencies import Dependencies
 from dibs.core.jobs.keepalives import Keepalives
+from dibs.core.jobs.retry_policy import expiry
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement.prefetch import Prefetch
 from dibs.core.workers.membership import Membership
 from dibs.core.workers.worker import ActiveAttempt
 from dibs.model.errors import InvalidError, NotAllowedError
 from dibs.model.records import JobRecord, Outcome, TaskRange
-from dibs.model.states import Reason, State
+from dibs.model.states import LIVE_CLAIM, Reason, State
 from dibs.model.text.timestamps import next_firing
 
 
@@ -35,6 +37,7 @@ class JobCommands:
         keepalives: Keepalives,
         membership: Membership,
         prefetch: Prefetch,
+        claims: Claims,
     ) -> None:
         self._context = context
         self._admission = admission
@@ -45,6 +48,7 @@ class JobCommands:
         self._keepalives = keepalives
         self._membership = membership
         self._prefetch = prefetch
+        self._claims = claims
 
     def submit(self, event: events.Submit) -> None:
         if not event.accepted:
@@ -52,11 +56,22 @@ class JobCommands:
         event = replace(event, endings=(endings := dict(event.endings)))
         for job in event.jobs:
             self._tasks.load(job)
-            if job.task_ranges[0].spec.each_worker:
+            spec = job.task_ranges[0].spec
+            if spec.each_worker:
                 self._membership.spread(job)
-            self._enter(job, list(job.task_ranges), event)
+            if event.accepted and spec.claim and self._has_ended(spec.claim):
+                # The claim ended after the submission was accepted, and has failed the earlier pieces' jobs.
+                outcome = Outcome(self._context.now, Reason.EXPIRED, detail=expiry(spec.claim))
+                self._tasks.finish(job.task_ranges[0], State.FAILED, outcome)
+                if spec.claim not in self._claims.live:
+                    del self._tasks.members[spec.claim]
+            else:
+                self._enter(job, list(job.task_ranges), event)
             if job.id not in self._tasks.jobs:  # It has ended already, and later jobs may depend on it.
                 endings[job.id] = events.UpstreamOutcome(job.succeeded == job.size)
+
+    def _has_ended(self, claim_id: int) -> bool:
+        return (claim := self._claims.live.get(claim_id)) is None or claim.state not in LIVE_CLAIM
 
     def revive(self, event: events.Revive) -> None:
         job = self._tasks.jobs.get(event.job.id, event.job)

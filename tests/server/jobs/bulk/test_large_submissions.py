@@ -53,6 +53,18 @@ def test_a_large_job_file_is_checked_first_and_its_keys_and_dependencies_cross_p
     shared.client.cancel([*ids.values(), *again.values()])
 
 
+def test_a_large_job_file_can_go_into_a_booking_and_fails_whole_when_that_ends(shared):
+    call = shared.client._connection.call
+    booking = call(requests.add_booking({"at": "+300d", "for": "1h"}))["bookings"][0]["id"]
+    steps = {f"s{n}": {"command": ["echo", str(n)], "booking": booking} for n in range(PIECE + 2)}
+    jobs = list(call(requests.submit_workflow({"steps": steps}))["jobs"].values())
+    some = [job["id"] for job in jobs[-3:]]
+    assert call(requests.describe(some)) == jobs[-3:]
+    assert {job["why"] for job in jobs} == {f"until booking {booking}"}
+    call(requests.cancel_booking(booking, only=True))
+    assert {job["reason"] for job in call(requests.describe([jobs[0]["id"], *some]))} == {"expired"}
+
+
 def cut_short(site, steps, query):
     """Kills the server once the query finds something, and starts it again. Returns what was then found."""
     server = site.server_pid

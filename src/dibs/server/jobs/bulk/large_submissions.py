@@ -40,8 +40,7 @@ async def submit(commit_loop: CommitLoop, caller: Principal, steps: Mapping[str,
         return submission
 
     async with _turns.setdefault(caller.user, asyncio.Lock()) if keyed else nullcontext():
-        # A lease or booking could end between two pieces, and would miss the jobs that came later.
-        if not large or any(job.scheduling.claim for job in jobs):
+        if not large:
             return await commit_loop.transact(at_once)
         if keyed:
             await large_changes.finish(commit_loop)  # A failed commit may have left pieces with these keys.
@@ -62,7 +61,8 @@ async def _accept(
         if with_items := [(record.id, job) for record, job in new if job.items]:
             submission.check()  # Deleting the items of refused jobs would be one long commit.
             await _write_items(commit_loop, with_items)
-        pieces = [json.encode(NewJobs.of(caller.user, part)) async for part in paced(split(new, PIECE))]
+        now = commit_loop.now
+        pieces = [json.encode(NewJobs.of(caller.user, part, now)) async for part in paced(split(new, PIECE))]
 
         def accept() -> None:
             submission.check()

@@ -41,9 +41,13 @@ class NewJobs(Struct, tag=True):
     specs: list[SchedulingSpec]
     environments: list[bytes]
     jobs: list[NewJob]
+    submitted_at: int | None = None
+    """The time that all the pieces of one submission give their jobs."""
 
     @classmethod
-    def of(cls, user: str, new: Iterable[tuple[JobRecord, ValidatedJob]]) -> "NewJobs":
+    def of(
+        cls, user: str, new: Iterable[tuple[JobRecord, ValidatedJob]], submitted_at: int | None = None
+    ) -> "NewJobs":
         specs, environments, jobs = dict[SchedulingSpec, int](), dict[bytes, int](), []
         for record, one in new:
             spec = one.spec
@@ -58,13 +62,17 @@ class NewJobs(Struct, tag=True):
                 _described(one),
             )
             jobs.append(job)
-        return cls(user, list(specs), list(environments), jobs)
+        return cls(user, list(specs), list(environments), jobs, submitted_at)
 
     def enter(self, commit_loop: CommitLoop, event: Submit, audited: bool = True) -> None:
         """Gives the jobs to the scheduler, which may refuse them, and writes all but their items."""
         store, user, jobs, now = commit_loop.store, self.user, self.jobs, commit_loop.now
         effects = commit_loop.decide(event)
-        store.add_jobs(user, now, [(record, job.name) for record, job in zip(event.jobs, jobs, strict=True)])
+        store.add_jobs(
+            user,
+            self.submitted_at or now,
+            [(record, job.name) for record, job in zip(event.jobs, jobs, strict=True)],
+        )
         store.programs.add([(job.id, job.program, self.environments[job.environment]) for job in jobs])
         for job in jobs:
             if job.trees:
