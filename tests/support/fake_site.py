@@ -34,6 +34,8 @@ def spec(user="ada", time=None, grace="0s", queue_timeout=None, lost_retries=3, 
     shape = replace(parse_shape(needs), user=user, kind=rest.pop("kind", None))
     if rest.pop("capped", False):
         shape = replace(shape, amounts=(*shape.amounts, (f"kind:{shape.kind}", 1)))
+    if step := rest.pop("step", None):
+        rest |= {"prepares": True, "prepare_shape": parse_shape(Needs(**step))}
     timeout_ms = queue_timeout and ms(queue_timeout)
     return SchedulingSpec(
         user,
@@ -282,11 +284,15 @@ class FakeSite:
         busy = (key for key in self.staged if self.task_ranges[key[0], key[1] + 1].state is State.PREPARING)
         return {self._name(key): self.staged[key].worker for key in busy}
 
+    def in_step(self):
+        """The tasks whose prepare steps run with needs of their own."""
+        return {self._name(key) for key, attempt in self.staged.items() if attempt.started_at}
+
     def prepare(self, *names, reason=None):
         """Ends their preparation: as they were told to if they were, and else in success or for a reason."""
         for name in names:
             key, attempt = next(entry for entry in self.staged.items() if self._name(entry[0]) == name)
-            report = Report(self.now, prepared=[key])
+            report = Report(self.now, prepared=[key], steps_done=[key] * bool(attempt.started_at))
             if key in self.stopping or reason:
                 result = Result(key, self.now, Outcome(self.now, reason, 1))
                 report = (

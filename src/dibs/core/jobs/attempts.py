@@ -19,6 +19,7 @@ from dibs.core.queue.queue import Lane
 from dibs.core.queue.shares import Shares
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.model.jobs import prepare_needs
 from dibs.model.protocol.worker_messages import Limit, StopAttempt
 from dibs.model.records import Attempt, Outcome, SchedulingSpec, TaskRange, WorkerInfo
 from dibs.model.resources import Amounts
@@ -68,6 +69,8 @@ class Attempts:
             run.worker.window[attempt.key] = run
         else:
             self._fleet.claim(run)
+            if task_range.state is State.PREPARING:
+                run.worker.host.staged[attempt.key] = run
             if not inside:
                 self._shares.hold(run, loading=True)
 
@@ -81,15 +84,21 @@ class Attempts:
         yields: bool = False,
         ranks: Sequence[WorkerInfo] = (),
     ) -> None:
-        """Sends the lane's first task to a worker, to start at once or to wait in its prefetch window."""
+        """Sends the lane's first task to a worker, to start at once or to wait in its prefetch window.
+
+        If the task was queued for its prepare step, only that step starts, and the task stays staged.
+        """
         task_range = self._tasks.take(lane)
-        staged_at, parent_claim = None, worker.parent_claim
+        staged_at, parent_claim, step = None, worker.parent_claim, lane.spec.deferred is not None
         if ready := self.ready.pop(task_range, None):
             del ready.worker.staged[ready.attempt.key]
             staged_at = ready.attempt.staged_at
         else:
             task_range.attempts += 1
-        task_range.wake_at = None
+        if step:
+            self._unstage(task_range)
+        else:
+            task_range.wake_at = None
         attempt = Attempt(
             task_range.job,
             task_range.first,
@@ -110,9 +119,11 @@ class Attempts:
             in_lease=bool(parent_claim and parent_claim.task_range.spec.lease),
             ranks=ranks,
         )
+        if step:
+            worker.host.staged[attempt.key], order.prepare_only, order.runs_step = run, True, True
         self._context.order(worker.name, order)
         if window_ms is None:
-            self.begin(run, self._context.now)
+            self.begin(run, self._context.now, State.PREPARING if step else State.RUNNING)
             order.yield_at = None if run.deadline == NEVER else run.deadline
         else:
             worker.window[attempt.key] = run
@@ -132,23 +143,40 @@ class Attempts:
         self._context.order(worker.name, Dispatch(attempt, task_range.spec, prepare_only=True))
 
     def prepared(self, run: ActiveAttempt) -> None:
-        """Queues a task that has finished preparing, tied to the worker on which it prepared."""
+        """Queues a task that has finished preparing, tied to the worker on which it prepared.
+
+        If its prepare step has needs of its own and has yet to run, the task is queued for those.
+        """
         if run.task_range not in self.ready and run.attempt.stop is None:
+            spec, step_began = run.task_range.spec, self._free_step(run)
             self.ready[run.task_range] = self.by_range.pop(run.task_range)
-            self._set_staged_on(run.task_range, run.worker.name)
-            self._resume_timeout(run)
+            for_step = spec.prepare_shape is not None and step_began is None
+            self._tasks.amend(run.task_range, prepare_needs.staged(spec, run.worker.name, for_step))
+            self._resume_timeout(run, step_began)
             self._tasks.settle(run.task_range)
             self._fleet.prepare_dirty[run.worker] = None
 
-    def _resume_timeout(self, run: ActiveAttempt) -> None:
+    def _free_step(self, run: ActiveAttempt) -> int | None:
+        """Gives back and charges for what a prepare step holds. Returns when the step began, if it did."""
+        if run.task_range.state is not State.PREPARING or (began := run.attempt.started_at) is None:
+            return None
+        self._give_back(run)
+        if not run.worker.parent_claim:
+            self.charge(run, began, self._context.now)
+        attempt, run.worker = run.attempt, run.worker.host
+        attempt.started_at, attempt.claim, attempt.lender, attempt.yields = None, None, None, False
+        self._context.changes.attempts[attempt.key] = attempt
+        return began
+
+    def _resume_timeout(self, run: ActiveAttempt, step_began: int | None) -> None:
         """Extends a task's queue timeout by the time spent preparing, which does not count as waiting."""
         if run.task_range.state is State.PREPARING and run.task_range.wake_at is not None:
-            since = self.stopped_preparing[run.task_range] = run.attempt.staged_at or 0
+            since = self.stopped_preparing[run.task_range] = step_began or run.attempt.staged_at or 0
             run.task_range.wake_at += self._context.now - since
 
-    def _set_staged_on(self, task_range: TaskRange, worker: str | None) -> None:
-        if task_range.spec.shape.staged_on != worker:
-            spec = replace(task_range.spec, shape=replace(task_range.spec.shape, staged_on=worker))
+    def _unstage(self, task_range: TaskRange) -> None:
+        if task_range.spec.shape.staged_on:
+            spec = prepare_needs.unstaged(task_range.spec)
             if task_range.state in ENDED:
                 task_range.spec = spec
             else:
@@ -166,7 +194,7 @@ class Attempts:
             self._context.order(run.worker.name, Limit(run.attempt.key, heir.spec.limit_ms))
         run.ends_at = run.end_under(heir.spec)
         self._context.changes.attempts[run.attempt.key] = run.attempt
-        self._set_staged_on(task_range, None)
+        self._unstage(task_range)
         self._tasks.finish(task_range, State.CANCELLED, Outcome(self._context.now))
         self._tasks.move(heir, State.RUNNING)
         self._tasks.jobs[heir.job].started_at = self._tasks.jobs[heir.job].started_at or self._context.now
@@ -174,17 +202,17 @@ class Attempts:
         if counted:
             self._shares.hold(run)
 
-    def begin(self, run: ActiveAttempt, started_at: int) -> None:
+    def begin(self, run: ActiveAttempt, started_at: int, state: State = State.RUNNING) -> None:
         """Marks an attempt as running, and takes its grant from the worker's free capacity."""
         attempt, job = run.attempt, self._tasks.jobs[run.task_range.job]
         booked = run.worker.calendar or self._fleet.pools.calendar
         if run.worker.window.pop(attempt.key, None) and booked:
             attempt.yields = True  # A booking was made while the task was in the prefetch window.
         attempt.started_at = started_at
-        if job.started_at is None:
+        if job.started_at is None and state is State.RUNNING:
             job.started_at = started_at
         run.ends_at = run.end_under(run.task_range.spec)
-        self._tasks.move(run.task_range, State.RUNNING)
+        self._tasks.move(run.task_range, state)
         self._fleet.claim(run)
         if parent_claim := run.worker.parent_claim:
             self.deadlines.set(run, parent_claim.ends_at)
@@ -265,8 +293,9 @@ class Attempts:
             # The other ranks may have started, and all ranks must have the same count of attempts.
             self.end(run, Outcome(self._context.now, Reason.PREEMPTED, detail="it did not reach its worker"))
             return
+        step_began = self._free_step(run)
         self._release(run)
-        self._resume_timeout(run)
+        self._resume_timeout(run, step_began)
         task_range.attempts -= run.attempt.heir is None
         if job and job.size == 1 and not task_range.attempts:
             job.started_at = None
@@ -288,6 +317,8 @@ class Attempts:
         `true_start` corrects the stored start time, when a report was late or a clock was set during the
         attempt.
         """
+        if run.task_range.state is State.PREPARING:
+            self._free_step(run)
         attempt, ran = run.attempt, run.attempt.started_at is not None
         overcounted_ms = 0
         if true_start and attempt.started_at:
@@ -365,11 +396,14 @@ class Attempts:
         elif run.attempt.started_at is None:
             del run.worker.window[run.attempt.key]
         else:
-            self._fleet.release(run)
-            self.deadlines.forget(run)
-            if not run.worker.parent_claim:
-                self._shares.release(run, overcounted_ms)
-        self._set_staged_on(run.task_range, None)
+            self._give_back(run, overcounted_ms)
+        self._unstage(run.task_range)
+
+    def _give_back(self, run: ActiveAttempt, overcounted_ms: int = 0) -> None:
+        self._fleet.release(run)
+        self.deadlines.forget(run)
+        if not run.worker.parent_claim:
+            self._shares.release(run, overcounted_ms)
 
 
 def _cause_order(spec: SchedulingSpec, outcome: Outcome) -> tuple[int, int]:

@@ -21,6 +21,7 @@ from dibs.core.workers.gpu_health import GpuHealth
 from dibs.core.workers.start_failures import StartFailures
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model import limits
+from dibs.model.jobs import prepare_needs
 from dibs.model.protocol.worker_messages import (
     CannotRunHere,
     Discard,
@@ -80,7 +81,10 @@ class Reports:
         worker.cached_inputs.update(dict.fromkeys((mark, 0) for mark in report.holds))
         self.reported(worker, report)
         staged = {*report.preparing, *report.prepared}
-        for key in sorted(staged - worker.staged.keys()):
+        # The order to run these steps was lost, and the time that they were given has been passing.
+        missed = {key for key in report.prepared if (run := worker.staged.get(key)) and run.runs_step}
+        staged -= (missed := missed.difference(report.steps_done))
+        for key in sorted(missed | (staged - worker.staged.keys())):
             self._context.order(worker.name, Discard(key))
         for key, run in list(worker.staged.items()):
             if key not in staged:
@@ -144,7 +148,7 @@ class Reports:
                 outcome = replace(result.outcome, ended_at=ended_at)
                 self._ended(worker, run, outcome, true_start, result.machine_fault)
         for key in report.prepared:
-            if run := worker.staged.get(key):
+            if (run := worker.staged.get(key)) and (not run.runs_step or key in report.steps_done):
                 _remember(worker, [(mark, 0) for mark, _ in run.task_range.spec.inputs if mark > 0])
                 self._runs.prepared(run)
         for key in (*report.returned, *report.refused):
@@ -220,7 +224,7 @@ class Reports:
             others = (
                 other
                 for other in self._fleet.eligible_workers(
-                    replace(_avoiding(worker, spec).shape, staged_on=None)
+                    replace(prepare_needs.covering(_avoiding(worker, spec)), staged_on=None)
                 )
                 if not other.lost
             )

@@ -117,6 +117,10 @@ class Start(Message, ProcessOptions, tag="Start"):
     files: Files | None = None
     prepare_only: bool = False
     """If true, the worker prepares the attempt, reports that it is ready, and waits for another Start."""
+    defers_step: bool = False
+    """With `prepare_only`: the prepare command has needs of its own, and is left for a later Start."""
+    runs_step: bool = False
+    """With `prepare_only`: this is that Start, and `grant` is held until the prepare command has ended."""
     call: FunctionCall | None = None
     """The function call to run. If this is set, `argv` starts the interpreter."""
     limits: str = ""
@@ -343,6 +347,8 @@ class Report(Message, tag="Report"):
     preparing: list[AttemptKey] = field(default_factory=list)
     """The attempts that are still being prepared. Only the report in a Hello has these."""
     prepared: list[AttemptKey] = field(default_factory=list)
+    steps_done: list[AttemptKey] = field(default_factory=list)
+    """Those of `prepared` whose Start with `runs_step` has been carried out."""
     lined_up: list[AttemptKey] = field(default_factory=list)
     """The attempts in keepers' prefetch queues, which may yet start. Only the report in a Hello has these."""
     holds: list[int] = field(default_factory=list)

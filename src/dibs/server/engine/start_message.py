@@ -113,6 +113,8 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
         files=program.files
         and _with_checkpoint(task_files(store, attempt.job, attempt.position), dispatch, store),
         prepare_only=dispatch.prepare_only,
+        defers_step=dispatch.prepare_only and spec.prepare_shape is not None and not dispatch.runs_step,
+        runs_step=dispatch.runs_step,
         call=_call(store, attempt.job, attempt.position, bool(program.cwd)) if program.calls else None,
         limits=_limits(program.limits, program.admin, not elsewhere),
         shell=program.shell and not program.launcher,
@@ -146,6 +148,8 @@ def too_old(start: Start, worker: str, version: str) -> str | None:
         return f"{worker} runs dibs {version}, which cannot run a build's actions"
     if version == "0.1.0" and start.files and start.files.entrypoint is not None:
         return f"{worker} runs dibs {version}, which does not know --entrypoint"
+    if version == "0.1.0" and start.defers_step:
+        return f"{worker} runs dibs {version}, which does not know the needs of a prepare step"
     if version == "0.1.0" and start.call and start.call.initializer:
         return f"{worker} runs dibs {version}, which does not know an executor's initializer"
     return None

@@ -3,6 +3,8 @@
 Pulling the image and the prepare command are called steps. A step runs in a keeper like any attempt, under
 the attempt's key with the number negated: (7, 0, -1) prepares (7, 0, 1). Steps do not outlive the worker. The
 next worker stops them, and the server has the task prepared again.
+
+A prepare command that has needs of its own waits for a `Start` of its own, which brings its grant.
 """
 
 import asyncio
@@ -166,24 +168,28 @@ class Preparer:
     async def _prepare_and_start(self, preparation: _Preparation) -> None:
         key, began = preparation.start.key, clock.steady()
         result = await self._prepare(preparation)
-        if isinstance(result, _PrepareSucceeded):
-            if preparation.start.prepare_only:
-                await self._wait_for_start(preparation)
-            else:
-                _count_as_run_time(preparation.start, clock.steady() - began)
+        if isinstance(result, _PrepareSucceeded) and not preparation.start.prepare_only:
+            _count_as_run_time(preparation.start, clock.steady() - began)
+        while isinstance(result, _PrepareSucceeded) and await self._wait_for_start(preparation):
+            result = await self._prepare(preparation)
         if preparation.stop.is_set() or isinstance(result, CannotRunHere | Declined):
             await self._remove_folder(key)
         self._conclude(preparation, result, clock.steady() - began)
         with suppress(OSError):
             os.unlink(marker_path(self._home, key, "staged"))
 
-    async def _wait_for_start(self, preparation: _Preparation) -> None:
-        """Reports an attempt as prepared, and waits until the server starts or stops it."""
-        if not preparation.stop.is_set():
-            self._listener.on_prepared(preparation.start.key)
-        while preparation.start.prepare_only and not preparation.stop.is_set():
+    async def _wait_for_start(self, preparation: _Preparation) -> bool:
+        """Reports an attempt as prepared, and waits until the server starts or stops it.
+
+        Returns whether what is to start is the prepare command.
+        """
+        done, stop = preparation.start, preparation.stop
+        if done.prepare_only and not stop.is_set():
+            self._listener.on_prepared(done.key)
+        while done.prepare_only and preparation.start is done and not stop.is_set():
             await preparation.changed.wait()
             preparation.changed.clear()
+        return preparation.start.runs_step and not stop.is_set()
 
     def _abandon(self, preparation: _Preparation, cause: str) -> None:
         """Gives an attempt back after an unexpected error. With no other worker, it fails with this cause."""
@@ -194,6 +200,7 @@ class Preparer:
         key = preparation.start.key
         if self._preparations.get(key) is preparation:
             del self._preparations[key]
+        self._state.left_preparer(key)
         if preparation.discarded:
             return
         if preparation.stop.is_set() or isinstance(result, _PrepareStopped):
@@ -237,6 +244,9 @@ class Preparer:
     async def _lay_out_and_run_steps(self, preparation: _Preparation, launch: Launch) -> _PrepareResult:
         start, files, stop = preparation.start, preparation.start.files, preparation.stop
         assert files
+        if start.runs_step:  # The step holds its grant, so it waits for no slot, and is confined as a job is.
+            step = _prepare_command(replace(start, prepare_only=False), files)
+            return await self._run_steps(preparation, launch, [step])
         self._remove_old_logs(start)
         steps = self._plan_steps(start, files, launch)
         if not (steps or launch.folder):
@@ -244,16 +254,21 @@ class Preparer:
         async with self._slots:
             if launch.folder and not stop.is_set():
                 await self._files.in_thread(self._files.transfer.lay_out, launch, stop)
-            for what, step in steps:
-                if stop.is_set():
-                    return _PrepareStopped()
-                result = await self._run_step(step, preparation.start.limit_ms)
-                if not isinstance(result, Result):
-                    return result
-                if (outcome := result.outcome).reason:
-                    reason = Reason.LOST if outcome.reason is Reason.LOST else Reason.PREPARE
-                    detail = f"{what} failed: {outcome.detail or f'exit {outcome.exit_code}'}"
-                    return _PrepareFailed(launch, replace(outcome, reason=reason, detail=detail))
+            return await self._run_steps(preparation, launch, steps)
+
+    async def _run_steps(
+        self, preparation: _Preparation, launch: Launch, steps: list[tuple[str, Start]]
+    ) -> _PrepareResult:
+        for what, step in steps:
+            if preparation.stop.is_set():
+                return _PrepareStopped()
+            result = await self._run_step(step, preparation.start.limit_ms)
+            if not isinstance(result, Result):
+                return result
+            if (outcome := result.outcome).reason:
+                reason = Reason.LOST if outcome.reason is Reason.LOST else Reason.PREPARE
+                detail = f"{what} failed: {outcome.detail or f'exit {outcome.exit_code}'}"
+                return _PrepareFailed(launch, replace(outcome, reason=reason, detail=detail))
         return _PrepareSucceeded(launch)
 
     def _remove_old_logs(self, start: Start) -> None:
@@ -284,10 +299,8 @@ class Preparer:
                 shell=False,
             )
             steps.append((f"getting the image {files.image}", pull))
-        if files.prepare:
-            steps.append(
-                ("its prepare step", replace(start, argv=["/bin/sh", "-c", files.prepare], shell=True))
-            )
+        if files.prepare and not start.defers_step:
+            steps.append(_prepare_command(start, files))
         return steps
 
     async def _run_step(self, step: Start, limit_ms: int | None) -> _StepResult:
@@ -310,6 +323,10 @@ class Preparer:
 
     async def _remove_folder(self, key: AttemptKey) -> None:
         await self._files.in_thread(self._run_as.delete_folders, (), (), [key])
+
+
+def _prepare_command(start: Start, files: Files) -> tuple[str, Start]:
+    return "its prepare step", replace(start, argv=["/bin/sh", "-c", files.prepare or ""], shell=True)
 
 
 def is_step(key: AttemptKey) -> bool:

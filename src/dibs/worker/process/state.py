@@ -69,6 +69,9 @@ class WorkerStateMachine:
         """The results that the server has not yet acknowledged."""
         self.preparing: dict[AttemptKey, bool] = {}
         """The attempts that were sent only to prepare, each with whether it is ready."""
+        self._step_grants: dict[AttemptKey, Amounts] = {}
+        """What each prepare step that has needs of its own holds, until its processes have gone."""
+        self._steps_done: set[AttemptKey] = set()
         self._window: dict[AttemptKey, tuple[int, Start]] = {}
         """The prefetch window: each task's `Start`, with the latest time at which it may start."""
         self._prefetched: dict[AttemptKey, tuple[int, Start]] = {}
@@ -102,6 +105,7 @@ class WorkerStateMachine:
         report.pauses = [pause.answer for pause in self._pauses.values() if pause.answer]
         for key, ready in self.preparing.items():
             (report.prepared if ready else report.preparing).append(key)
+        report.steps_done = [key for key in report.prepared if key in self._steps_done]
         return report
 
     def disconnected(self) -> None:
@@ -137,6 +141,13 @@ class WorkerStateMachine:
     def _start(self, start: Start, now: int) -> list[KeeperOrder]:
         if start.key in self.running or start.key in self.results or start.key in self._prefetched:
             return []
+        if start.runs_step:
+            if self.preparing.get(start.key) and not self._status.paused and self._has_capacity(start.grant):
+                self.preparing[start.key], self._step_grants[start.key] = False, start.grant
+                return [start]
+            report = self._report()
+            (report.returned if self._has_capacity(start.grant) else report.refused).append(start.key)
+            return self.apply(Discard(start.key), now)
         if start.prepare_only and not self._status.paused:
             known = start.key in self.preparing
             self.preparing.setdefault(start.key, False)
@@ -220,7 +231,7 @@ class WorkerStateMachine:
     def free(self) -> dict[str, int]:
         """Returns the capacity that no running attempt holds."""
         left = self._total.copy()
-        for _, held in self.running.values():
+        for held in (*(grant for _, grant in self.running.values()), *self._step_grants.values()):
             for name, amount in held:
                 if name in left:
                     left[name] -= amount
@@ -230,6 +241,14 @@ class WorkerStateMachine:
         if key in self.preparing:
             self.preparing[key] = True
             self._report().prepared.append(key)
+            if self._step_grants.pop(key, None):
+                self._steps_done.add(key)
+                self._report().steps_done.append(key)
+
+    def left_preparer(self, key: AttemptKey) -> None:
+        """Notes that nothing more is being done to prepare an attempt, and that no step of it is alive."""
+        self._step_grants.pop(key, None)
+        self._steps_done.discard(key)
 
     def gave_up(self, key: AttemptKey) -> None:
         """Gives the server back an attempt that was stopped before it began, and has left no files."""

@@ -15,7 +15,15 @@ IGNORED_FIELDS = frozenset(
         *("start.variables", "start.call.executor", "start.call.function", "start.call.arguments"),
         # The worker or the keeper acts on these, and the interpreter never sees them.
         *("start.key", "start.grace_ms", "start.limit_ms", "start.warning", "start.window_ms"),
-        *("start.same_folder", "start.prepare_only", "start.prepared_ms", "last_call", "hears_stalls"),
+        *(
+            "start.same_folder",
+            "start.prepare_only",
+            "start.defers_step",
+            "start.runs_step",
+            "start.prepared_ms",
+            "last_call",
+            "hears_stalls",
+        ),
         "start.max_log_bytes",
         # An interpreter keeps the CPUs that it started on.
         "cpus",
