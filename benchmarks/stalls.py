@@ -28,6 +28,9 @@ from dibs.model.protocol.packets import PROTOCOL, Question
 from dibs.model.protocol.worker_messages import Result, StopAttempt, UnknownAttempts
 from dibs.model.records import Outcome
 from dibs.model.states import Reason
+from dibs.model.text.units import DAY, HOUR
+from dibs.store.db.connect import open_database
+from dibs.store.tables.usage import UsageLedger
 from dibs.system import clock
 from dibs.system.home import Home
 
@@ -134,9 +137,30 @@ def _many_jobs(meter):
     meter.measure("prune, 100,000 jobs", requests.prune("1ms"))
 
 
+def _booked_jobs(meter):
+    booking = meter.call(requests.add_booking({"at": "+1d", "for": "1h"}))["bookings"][0]["id"]
+    steps = {f"s{n}": {"command": ["echo", f"sample-{n}"], "booking": booking} for n in range(limits.STEPS)}
+    meter.measure("10,000 steps in a booking", requests.submit_workflow({"steps": steps}))
+    meter.measure("book cancel, of that booking", requests.cancel_booking(booking, only=True))
+
+
+def _usage(meter):
+    """Gives the ledger a year in which each of 1,000 users ran a task every day."""
+    today, grant = clock.now() // DAY * DAY, (("cpu", 1000), ("gpu", 1000))
+    with closing(open_database(Home().store)) as database:
+        for start in range(today - 365 * DAY, today, DAY):
+            database.begin()
+            UsageLedger(database).add((f"user{n}", None, grant, start, start + HOUR) for n in range(1000))
+            database.commit()
+    meter.measure("usage, a year of 1,000 users", requests.usage_report("365d", None, "user", None))
+
+
 def _arrays(meter):
     lines = {"command": ["echo", "{}"], "each_line": [f"sample-{n}" for n in range(3_000_000)], "hold": True}
     meter.measure("--each-line, 3 million lines", requests.submit(lines))
+    rows = [["sample", "lane"], *([f"sample-{n}", str(n % 8)] for n in range(1_000_000))]
+    sheet = {"command": ["echo", "{sample}"], "each_row": rows, "hold": True}
+    meter.measure("--each-row, a million rows", requests.submit(sheet))
     job = meter.call(requests.submit({"command": ["true"], "array": "1-200000", "time": "1m"}))["id"]
     meter.measure("why, on task 49,000", requests.why(f"{job}.49000"))
     scattered = [f"{job}.{index}" for index in range(1, 200_000, 10)]
@@ -219,7 +243,7 @@ def _running_tasks():
         meter.measure("requeue, the same by their ids", requests.act("requeue", ids))
 
 
-def second_client(kinds=(_bookings, _many_jobs, _arrays), running=True):
+def second_client(kinds=(_bookings, _many_jobs, _booked_jobs, _usage, _arrays), running=True):
     for kind in kinds:
         with site() as client, Meter(client) as meter:
             client.submit(["sleep", "1d"], cpu=2, time="1h", preemptible=kind is _bookings)

@@ -18,6 +18,7 @@ from dibs.model.text.validation import in_plain_words
 from dibs.server.admin import config_routes, quota_routes, token_routes, user_routes
 from dibs.server.admin import routes as admin_routes
 from dibs.server.api import auth
+from dibs.server.api.large_bodies import PacedRequest
 from dibs.server.audit import routes as audit_routes
 from dibs.server.claims import booking_routes, lease_routes
 from dibs.server.files import routes as file_routes
@@ -127,6 +128,7 @@ def create(process: ServerProcess) -> auth.AuthMiddleware:
         dependencies={"context": Provide(_context, sync_to_thread=False)},
         guards=[auth.check_role],
         exception_handlers={Exception: _error_response},
+        request_class=PacedRequest,
         request_max_body_size=limits.REQUEST_BYTES,
         logging_config=None,
         openapi_config=OpenAPIConfig(
