@@ -113,13 +113,14 @@ class AsyncClient:
         worker: str | None = None,
         name: str | None = None,
         since: Moment = None,
+        build: str | None = None,
     ) -> list["AsyncJob"]:
-        if ids is None and name is None and since is None:
+        if ids is None and name is None and since is None and build is None:
             found = await self._connection.list_jobs(requests.jobs(all, state, user, worker))
         elif (named := selection.named(ids)) is None:
             return []
         else:
-            filters = {"state": state, "user": user, "name": name, "since": since}
+            filters = {"state": state, "user": user, "name": name, "since": since, "build": build}
             search = selection.find("list", named, filters, ended=all, worker=worker)
             pages = selection.pages(await self._connection.call(search))
             found = [info for page in pages for info in await self._connection.call(page)]

@@ -21,6 +21,7 @@ class Filters(TypedDict, total=False):
     all_users: bool
     state: str | Iterable[str] | None
     since: options.Moment
+    build: str | None
 
 
 class RetryOptions(Filters, options.NeedsOptions, total=False):

@@ -88,18 +88,19 @@ class Client:
         worker: str | None = None,
         name: str | None = None,
         since: Moment = None,
+        build: str | None = None,
     ) -> list["Job"]:
         """Lists the jobs that have not ended, oldest first.
 
         `ids` may hold ranges, such as `"10-20"`. With `ids`, `all`, `state` or `since`, jobs that have ended
-        are listed too.
+        are listed too. The actions of builds are listed only with `ids`, `name` or `build`.
         """
-        if ids is None and name is None and since is None:
+        if ids is None and name is None and since is None and build is None:
             found = list(self._connection.list_jobs(requests.jobs(all, state, user, worker)))
         elif (named := selection.named(ids)) is None:
             return []
         else:
-            filters = {"state": state, "user": user, "name": name, "since": since}
+            filters = {"state": state, "user": user, "name": name, "since": since, "build": build}
             search = selection.find("list", named, filters, ended=all, worker=worker)
             pages = selection.pages(self._connection.call(search))
             found = [info for page in pages for info in self._connection.call(page)]

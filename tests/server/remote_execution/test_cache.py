@@ -75,8 +75,7 @@ def test_every_method_checks_the_token_and_its_role(owner, person):
     clients += [(person("ada", role), "PERMISSION_DENIED") for role in ("worker", "peer")]
     for method in METHODS:
         for client, code in clients:
-            if "Execution" not in method.service:
-                refusal(code, partial(finished, client, method))
+            refusal(code, partial(finished, client, method))
 
 
 def test_a_blob_is_its_uploaders_alone(person):

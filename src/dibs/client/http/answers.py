@@ -226,14 +226,23 @@ class JobJson(TypedDict):
     failures: list[FailureGroupJson]
     webhook: WebhookJson | None
     trace_id: str | None
+    build: str | None
     marks: list[MarkJson]
     notes: list[str]
     stats: list[StatsJson]
     used: UsedJson | None
 
 
+class BuildJson(TypedDict):
+    id: str
+    user: str
+    actions: int
+    running: int
+
+
 class JobPageJson(PageJson):
     jobs: list[JobJson]
+    builds: list[BuildJson]
 
 
 class TaskRowJson(TypedDict):

@@ -211,14 +211,27 @@ class JobView(Struct, kw_only=True):
     """What the caller should know, such as a placeholder left unfilled. Only a change gives any."""
     stats: list[StatsView] = field(default_factory=list)
     """What the first hundred running attempts are using. Empty in a listing."""
+    build: str | None = None
+    """The build of which the job is an action."""
     used: UsedView | None = None
     """What the ended attempts used. Null in a listing, and for an array that has not ended."""
+
+
+class BuildView(Struct):
+    """A build that has actions which have not ended."""
+
+    id: str
+    user: str
+    actions: int
+    running: int
 
 
 class JobPage(Struct):
     jobs: list[JobView]
     next: str | None
     """The `cursor` for the next page."""
+    builds: list[BuildView] = field(default_factory=list)
+    """On the first page of a listing that leaves actions out, the builds whose actions have not ended."""
 
 
 class Submitted(Struct):

@@ -23,6 +23,7 @@ from dibs.server.api import auth, job_tokens, streams
 from dibs.server.api.ids import resolve, resolve_all, resolve_in_turns
 from dibs.server.api.principal import Principal
 from dibs.server.api.schemas import (
+    BuildView,
     Cancelling,
     Changed,
     Changing,
@@ -196,13 +197,15 @@ async def list_jobs(
     limit: Limit = 500,
     task_state: State | None = None,
     any_case: bool = False,
+    build: Annotated[str | None, Parameter(max_length=256)] = None,
 ) -> JobPage:
     """List jobs.
 
     By default only jobs that have not ended are listed. Use `all`, `state` or `task_state` to include ended
     jobs. `task_state` also finds an array that has only some tasks in that state. `search` is an id, or a
     part of a name in any case. With `any_case`, the case of `user` does not matter either. A page may be
-    short or empty and still have a `next` cursor.
+    short or empty and still have a `next` cursor. The actions of builds are listed only with `search`, or
+    with `build`, which is a build's id or `all`.
     """
     if any_case and len(user or "") > limits.NAME_CHARS:
         raise InvalidError(f"user: it is longer than {limits.NAME_CHARS} characters")
@@ -215,7 +218,12 @@ async def list_jobs(
         worker=worker,
         search=search,
     )
-    return await _views(context).jobs(wanted, cursor, order == "newest", limit)
+    selection.limit_to_build(wanted, build, with_actions=bool(search))
+    page = await _views(context).jobs(wanted, cursor, order == "newest", limit)
+    if wanted.actions is False and not cursor:
+        builds = (BuildView(*row) for row in context.commit_loop.store.builds.live())
+        page.builds = [one for one in builds if user is None or one.user.lower() == user.lower()]
+    return page
 
 
 @post("/jobs/select", status_code=200)

@@ -62,6 +62,8 @@ class JobSelection(Struct, forbid_unknown_fields=True):
     since: str | None = None
     timezone: str | None = None
     worker: str | None = None
+    build: str | None = None
+    """The id of a build, or `all`. A list has the actions of builds only with this, `ids` or `name`."""
     ended: bool = False
     """Include the jobs that have ended. Ids, `states` and `since` include those too."""
     tasks: bool = False
@@ -91,6 +93,7 @@ async def select(commit_loop: CommitLoop, caller: Principal, wanted: JobSelectio
     # A range is read whole, so that the jobs of other users in it can be mentioned.
     user, others = wanted.user if wanted.ids else owner, 0
     conditions = JobFilter(live=live, user=user, worker=wanted.worker, since=since)
+    limit_to_build(conditions, wanted.build, wanted.purpose != "list" or bool(wanted.ids or wanted.name))
     for first, end in _merged([*spans, *((job, job + 1) for job in named)]) if wanted.ids else [(1, NEVER)]:
         while first < end:
             entries = queries.jobs(conditions, range(first, end), limits.PAGE)
@@ -108,6 +111,16 @@ async def select(commit_loop: CommitLoop, caller: Principal, wanted: JobSelectio
     return matcher.result()
 
 
+def limit_to_build(conditions: JobFilter, build: str | None, with_actions: bool) -> None:
+    """Adds the condition of `--build`. With no build, actions are left out unless `with_actions` is set."""
+    if build == "all":
+        conditions.actions = True
+    elif build is not None:
+        conditions.build = build
+    elif not with_actions:
+        conditions.actions = False
+
+
 def still_in(
     commit_loop: CommitLoop, caller: Principal, targets: list[Target], purpose: Purpose, states: list[State]
 ) -> list[Target]:
@@ -123,15 +136,14 @@ def still_in(
 
 def _owner(caller: Principal, wanted: JobSelection) -> str | None:
     """Checks the selection, and returns the user whose jobs it covers, or None for everyone."""
-    for name in ("name", "user", "since", "worker"):
+    for name in ("name", "user", "since", "worker", "build"):
         with error_context(f"--{name}"):
             validate.check_label(getattr(wanted, name))
     retry.check_failure_reason(wanted.reason)
     if wanted.all_users and wanted.user is not None:
         raise InvalidError("--user and --all-users cannot be used together")
-    if wanted.purpose != "list" and not (
-        wanted.ids or wanted.name or wanted.user or wanted.states or wanted.since or wanted.all_users
-    ):
+    filters = (wanted.name, wanted.user, wanted.states, wanted.since, wanted.build, wanted.all_users)
+    if wanted.purpose != "list" and not (wanted.ids or any(filters)):
         raise InvalidError("no job is named", "give ids, or select by --name, --user, --state or --since")
     owner = wanted.user or (None if wanted.all_users or wanted.purpose == "list" else caller.user)
     if wanted.purpose in _CHANGEABLE and owner != caller.user and not caller.admin:

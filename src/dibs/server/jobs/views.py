@@ -246,6 +246,7 @@ class JobViews:
             webhook=self._webhook(entry) if full and whole else None,
             trace_id=program.trace.id if program.trace and program.trace.sampled else None,
             marks=self._marks(entry, position, counts),
+            build=entry.build,
         )
         return view if self._caller.admin or self._caller.user == entry.user else _redacted(view)
 

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
 
 # The server forks only to start other programs, so gRPC need not stop its threads for each fork.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -18,6 +17,7 @@ from dibs.server.remote_execution.blob_store import BlobStore
 from dibs.server.remote_execution.byte_stream import ByteStream
 from dibs.server.remote_execution.calls import RpcCall
 from dibs.server.remote_execution.dispatch import Dispatcher
+from dibs.server.remote_execution.execution.service import Execution
 from dibs.server.remote_execution.protocol import messages, methods
 from dibs.server.remote_execution.storage import ContentAddressableStorage
 from dibs.system import background
@@ -48,8 +48,10 @@ async def serving(process: ServerProcess, leader: LeaderServices) -> AsyncIterat
         cache, streams = ActionCache(leader.commit_loop, blobs), ByteStream(blobs)
         stack.callback(streams.close)
         handlers = {**cache.handlers(), **streams.handlers(), **ContentAddressableStorage(blobs).handlers()}
-        handlers[methods.GET_CAPABILITIES] = partial(_capabilities, methods.EXECUTE in handlers)
+        execution = Execution(leader, blobs, cache)
+        handlers |= {**execution.handlers(), methods.GET_CAPABILITIES: _capabilities}
         dispatcher = Dispatcher(process, leader, handlers)
+        stack.callback(background.keep_running("keeping actions alive", execution.keep_jobs_alive).cancel)
         stack.callback(
             background.keep_running("checking builds' tokens", dispatcher.keep_checking_tokens).cancel
         )
@@ -67,8 +69,9 @@ async def serving(process: ServerProcess, leader: LeaderServices) -> AsyncIterat
         yield
 
 
-async def _capabilities(executes: bool, call: RpcCall, request: object) -> messages.ServerCapabilities:
+async def _capabilities(call: RpcCall, request: object) -> messages.ServerCapabilities:
     sha256 = messages.DigestFunction.SHA256
+    priorities = messages.PriorityRange(min_priority=-limits.PRIORITY, max_priority=limits.PRIORITY)
     return messages.ServerCapabilities(
         cache_capabilities=messages.CacheCapabilities(
             digest_functions=[sha256],
@@ -77,7 +80,10 @@ async def _capabilities(executes: bool, call: RpcCall, request: object) -> messa
             symlink_absolute_path_strategy=messages.SymlinkAbsolutePathStrategy.DISALLOWED,
         ),
         execution_capabilities=messages.ExecutionCapabilities(
-            digest_function=sha256, digest_functions=[sha256], exec_enabled=executes
+            digest_function=sha256,
+            digest_functions=[sha256],
+            exec_enabled=True,
+            execution_priority_capabilities=messages.PriorityCapabilities(priorities=[priorities]),
         ),
         low_api_version=messages.SemVer(major=2),
         high_api_version=messages.SemVer(major=2, minor=3),

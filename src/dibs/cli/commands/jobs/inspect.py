@@ -6,6 +6,7 @@ import os
 import shlex
 import sys
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -23,7 +24,7 @@ from dibs.model.text.escaping import plural, unpack
 from dibs.model.text.units import format_size
 
 if TYPE_CHECKING:
-    from dibs.client.http.answers import AttemptJson, FailureGroupJson, JobJson, WebhookJson
+    from dibs.client.http.answers import AttemptJson, BuildJson, FailureGroupJson, JobJson, WebhookJson
 
 _ATTEMPTS_SHOWN = 10
 _REMEDIES = {"memory": " --mem SIZE", "gpu-memory": " --gpu-mem SIZE", "timeout": " --time D"}
@@ -43,7 +44,8 @@ def ls(
     """List the jobs that have not ended, or the tasks of one job.
 
     An ID may be a range, such as 10-20 or 12.3-9. With several IDs, a range, --state or --since, the jobs
-    that have ended are listed too.
+    that have ended are listed too. The actions of a build are only counted, unless IDs, --name or --build
+    select them.
 
     \b
     Examples:
@@ -56,11 +58,14 @@ def ls(
     if items and not of_tasks:
         raise InvalidError("--items needs the id of an array")
     state, user, connection = filters["state"], filters["user"], connect()
-    if (ids and not one_id) or filters["name"] is not None or filters["since"] is not None:
+    builds: list[BuildJson] = []
+    if (ids and not one_id) or any(filters[name] is not None for name in ("name", "since", "build")):
         jobs = _selected(connection, ids, filters, ended_too, worker, of_tasks)
     else:
         call = requests.tasks(ids[0], state, worker) if ids else requests.jobs(ended_too, state, user, worker)
-        jobs = (job for job in connection.list_jobs(call) if user in (None, job["user"]))
+        first = next(pages := connection.pages(call))
+        jobs = (job for page in chain([first], pages) for job in page["jobs"] if user in (None, job["user"]))
+        builds = first.get("builds", [])
     if as_json:
         output.as_json_list(jobs)
     elif items:
@@ -69,9 +74,12 @@ def ls(
         _print_tasks(jobs)
     elif rows := [_job_row(job) for job in jobs]:
         output.table(("ID", "NAME", "USER", "STATE", "TASKS", "TIME", "NEEDS", "NOTE"), rows)
-    elif sys.stdout.isatty():
+    elif sys.stdout.isatty() and not builds:
         history = ended_too or state or ids or filters["since"]
         output.note("No jobs." if history else "No jobs are waiting or running. --all lists ended ones.")
+    for build in () if as_json else builds:
+        actions = f"{plural(build['actions'], 'action')} ({build['running']:,} running)"
+        output.note(f"A build of {build['user']} has {actions}: dibs ls --build {shlex.quote(build['id'])}")
 
 
 def _selected(
@@ -192,6 +200,7 @@ def show(job_id: str, as_json: bool) -> None:
             ("priority", job["priority"] or None),
             ("group", job.get("group")),
             ("kind", ", ".join(kind for kind in kinds if kind)),
+            ("build", job.get("build")),
             ("lease", job["lease"]),
             ("booking", job["booking"]),
             ("must yield", phrases.local_time(job["yield_at"])),

@@ -33,6 +33,7 @@ filter_options = together(
     click.option(
         "--since", metavar="TIME", help="Only the jobs submitted since then, such as 2h, today or 2027-03-01."
     ),
+    click.option("--build", metavar="ID", help="Only the actions of this build, or with 'all' of any build."),
 )
 own_filter_options = together(
     filter_options,

@@ -48,19 +48,21 @@ const nameCell = (job) => [
 ];
 
 /** Finds the newest jobs that match. That may take several requests, since each looks at a range of ids. */
-async function find({ search, user, state }, cursor, most, signal) {
-  const filters = { order: "newest", search, user, any_case: true, all: state !== "live" };
+async function find({ search, user, state, build }, cursor, most, signal) {
+  const filters = { order: "newest", search, user, build, any_case: true, all: state !== "live" };
   // An array has failed as soon as one task has, but has succeeded only once they all have.
   if (state !== "live") filters[state === "succeeded" ? "state" : "task_state"] = state;
   const jobs = [];
+  const builds = [];
   let next = cursor;
   do {
     const limit = Math.min(MOST_IN_ANSWER, most - jobs.length);
     const page = await get("/jobs", { ...filters, cursor: next, limit });
     jobs.push(...page.jobs);
+    builds.push(...page.builds);
     next = page.next;
   } while (next && jobs.length < most && !signal.aborted);
-  return jobs;
+  return { jobs, builds };
 }
 
 /** Finds the task that a search such as `210.7` names, if it also matches the other filters. */
@@ -80,7 +82,7 @@ export function jobsPage({ query, change, me, signal }) {
   const list = h("div.selectable");
   const paging = cursorPaging(query, change, "Newer", "Older");
   const selected = new Set();
-  let shown = { jobs: [], next: null };
+  let shown = { jobs: [], builds: [], next: null };
   let lastTicked = null;
 
   const redraw = () => guardingClicks(() => draw(shown));
@@ -101,7 +103,7 @@ export function jobsPage({ query, change, me, signal }) {
   async function selectAllMatches() {
     const filters = { ...query, user: query.user || (me.admin ? "" : me.user) };
     const before = JSON.stringify(query);
-    const ids = ownIds(await find(filters, "", MOST_SELECTED + 1, signal));
+    const ids = ownIds((await find(filters, "", MOST_SELECTED + 1, signal)).jobs);
     if (JSON.stringify(query) !== before) return "";
     selected.clear();
     select(ids, true);
@@ -163,22 +165,40 @@ export function jobsPage({ query, change, me, signal }) {
       h("div.tools", {}, selectionActions(selected, query.state, selectNone)),
     );
 
+  const buildBar = (key, text, label, changes) =>
+    h(
+      "p.muted",
+      { key },
+      text,
+      " ",
+      button(label, () => filter({ build: "", ...changes }), { class: "quiet" }),
+    );
+
   /** Loads one job more than a page, to know whether there is a next page. */
   async function load() {
-    const [task, jobs] = await Promise.all([findTask(query), find(query, query.cursor, PAGE + 1, signal)]);
-    return { jobs: [...task, ...jobs.slice(0, PAGE)], next: jobs.length > PAGE && jobs[PAGE - 1].id };
+    const [task, { jobs, builds }] = await Promise.all([findTask(query), find(query, query.cursor, PAGE + 1, signal)]);
+    return { jobs: [...task, ...jobs.slice(0, PAGE)], builds, next: jobs.length > PAGE && jobs[PAGE - 1].id };
   }
 
-  function draw({ jobs, next }) {
-    shown = { jobs, next };
+  function draw({ jobs, builds, next }) {
+    shown = { jobs, builds, next };
     const none =
-      query.search || query.user || query.state || query.cursor
+      query.search || query.user || query.state || query.build || query.cursor
         ? empty("No jobs match", "Try another name, user or state.")
         : empty("No jobs yet", "Submit one, and it appears here at once.", "dibs submit python train.py");
     update(
       list,
       selected.size > 0 && selectionBar(next || query.cursor),
-      jobs.length ? table("Jobs", columns(ownIds(jobs)), jobs, (job) => job.id) : none,
+      query.build && buildBar("build", `The actions of build ${query.build}`, "Show other jobs", {}),
+      builds.map(({ id, user, actions, running }) =>
+        buildBar(
+          `${user}/${id}`,
+          [userName(user), ` has a build with ${plural(actions, "action")} (${number(running)} running)`],
+          "Show its actions",
+          { build: id, state: "live" },
+        ),
+      ),
+      jobs.length ? table("Jobs", columns(ownIds(jobs)), jobs, (job) => job.id) : !builds.length && none,
       paging.buttons(next),
     );
   }

@@ -72,6 +72,7 @@ export function summary(job) {
     Ended: exactly(job.ended_at),
     "Must yield at": exactly(job.yield_at),
     Inside: (job.lease && `lease ${job.lease}`) || (job.booking && `booking ${job.booking}`),
+    Build: job.build && h("a", { href: `#/jobs?${new URLSearchParams({ build: job.build })}` }, job.build),
     After: links(after),
     "Same run as": job.same_as && jobLink(job.same_as),
     "Task of": job.id.includes(".") && jobLink(job.id.split(".")[0]),

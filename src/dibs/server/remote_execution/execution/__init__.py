@@ -1,0 +1,1 @@
+"""Runs the actions of builds as jobs: the Execution service of the Remote Execution API."""
