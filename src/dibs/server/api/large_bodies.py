@@ -52,10 +52,10 @@ async def _items(text: memoryview, first: int) -> list[Any]:
     items, size = list[Any](), PIECE_BYTES
     while cut := between.search(text, first + size):
         try:
-            items += json.decode(b"[%b]" % text[first : cut.start(1)])
+            items += json.decode(b"[" + text[first : cut.start(1)] + b"]")
             first, size = cut.end(1), PIECE_BYTES
         except DecodeError:
             size *= 2  # The comma was inside an item. Doubling keeps the total work linear.
         await asyncio.sleep(0)
-    items += json.decode(b"[%b" % text[first:])
+    items += json.decode(b"[" + text[first:])
     return items
