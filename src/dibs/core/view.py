@@ -22,7 +22,7 @@ from dibs.core.workers.capacity import exceeded
 from dibs.model.policy import Policy, QueueLimits, SelectorQuestion
 from dibs.model.providers import Allocation, Listed, Portion, Provider
 from dibs.model.records import Claim, Group, JobRecord, Quota, SchedulingSpec, Snapshot, TaskRange
-from dibs.model.resources import Shape
+from dibs.model.resources import Amounts, Shape
 
 __all__ = [
     "AllocationReview",
@@ -48,13 +48,18 @@ class SchedulerView:
 
     @classmethod
     def of_peer(
-        cls, now: int, snapshot: Snapshot, charged: Iterable[Claim], online: Collection[str]
+        cls,
+        now: int,
+        snapshot: Snapshot,
+        charged: Iterable[Claim],
+        online: Collection[str],
+        pools: Amounts = (),
     ) -> "SchedulerView":
         """Builds a view of another site from its calendar, so that bookings are planned as it would plan.
 
         `charged` is what counts against this site's quota there, on workers that it cannot see.
         """
-        core = Scheduler(now, Policy(), QueueLimits(), snapshot)
+        core = Scheduler(now, Policy(pools=pools), QueueLimits(), snapshot)
         for claim in charged:
             core.shares.add_booking(claim)
         for name, worker in core.fleet.workers.items():

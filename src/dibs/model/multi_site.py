@@ -36,6 +36,8 @@ class SiteBooking(Struct, omit_defaults=True):
     """Whether the site has completed the current step."""
     over: bool = False
     """Whether this part is to be cancelled."""
+    held_for: tuple[int, ...] = ()
+    """The positions of the parts that are the steps across which this part holds site resources."""
 
 
 class MultiSiteBooking(Struct, omit_defaults=True):

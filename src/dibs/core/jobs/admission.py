@@ -181,6 +181,11 @@ class Admission:
             raise InvalidError(
                 f"a {claim.kind} is on one worker, so it cannot hold a job with --nodes or --each-worker"
             )
+        if claim.site and not claim.shape.needs_worker:
+            raise InvalidError(
+                f"booking {claim_id} holds resources of {claim.site}, but no worker there to run a job",
+                "book them together with --cpu",
+            )
         if claim.user != spec.user:
             raise NotAllowedError(f"{claim.kind} {claim_id} belongs to {claim.user}")
         if claim.kind is Kind.BOOKING and (spec.start_at or 0) >= claim.end:

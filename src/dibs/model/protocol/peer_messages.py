@@ -26,8 +26,8 @@ from msgspec import Meta, Raw, Struct, field
 from dibs.model import limits
 from dibs.model.jobs.spec import ProcessOptions
 from dibs.model.protocol.worker_messages import Files, Message
-from dibs.model.records import AttemptKey
-from dibs.model.resources import Needs, Shape
+from dibs.model.records import SITE_POOLS, AttemptKey
+from dibs.model.resources import CPU, Needs, Shape
 from dibs.model.states import ClaimState, Reason
 from dibs.model.text.timestamps import NEVER
 
@@ -83,6 +83,16 @@ class Page(Struct, frozen=True, omit_defaults=True):
     busy: list[Busy] = field(default_factory=list)
 
 
+class PeerPools(Struct, frozen=True, omit_defaults=True):
+    """The part of a calendar for the site resources that are lent to the coordinator."""
+
+    total: Grant = ()
+    lent: Grant = ()
+    """The most of each that the coordinator may hold at once."""
+    busy: list[Busy] = field(default_factory=list)
+    """What holds them, besides what the workers' pages list."""
+
+
 class WatchCalendar(Message, tag="Watch"):
     """Asks for the calendar, or for its changes since a version. With `stay`, changes follow for a while."""
 
@@ -107,6 +117,8 @@ class PeerCalendar(Message, tag="Calendar"):
     """The usage that counts against the quota, besides the coordinator's own bookings."""
     until: Moment = NEVER
     """When the coordinator's token expires."""
+    pools: PeerPools | None = None
+    """None from a site of version 0.1.0, which can lend no site resources."""
 
 
 class Ping(Message, tag="Ping"):
@@ -166,6 +178,11 @@ class Place(Struct, frozen=True):
     grant: Grant
     start: Moment
     end: Moment
+
+    @property
+    def worker(self) -> str:
+        """The `worker` of the owner's claim. A booking of only site resources has no CPU and no true host."""
+        return self.host.name if CPU in dict(self.grant) else SITE_POOLS
 
 
 class Standing(Struct, frozen=True, omit_defaults=True):

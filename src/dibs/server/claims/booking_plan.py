@@ -24,8 +24,6 @@ from dibs.server.jobs import submit, validate
 from dibs.server.jobs.validate import ValidatedJob
 from dibs.system import clock
 
-_MOST_REPLANS = 8
-
 
 def refusal_hint(answer: SlotSearch, search_helps: bool) -> str:
     if answer.over_limit:
@@ -119,21 +117,16 @@ class Plan:
             self._validated_jobs, users = site_resources.share_among_steps(wanted.shape, self._validated_jobs)
         view.check_submit(submit.Submission(self._commit_loop, self._caller, self._validated_jobs).event)
         may_wait, free_from = spec.asap or next(iter(self._validated_jobs)) not in users, wanted.start
-        for tries_left in reversed(range(_MOST_REPLANS)):
+        for tries_left in reversed(range(site_resources.MOST_REPLANS)):
             self.bookings = []
             with self._planner.pencil() as pencil:
                 self._steps(spec, wanted, dict.fromkeys(users, free_from), pencil)
                 if self._refusal or not holds:
                     return
-                slots = [one for one in self.bookings if one.name in users]
-                start, end = min(one.start for one in slots), max(one.end for one in slots)
-                hold = replace(
-                    wanted, step=True, start=start, end=end, held_for=tuple(one.id for one in slots)
-                )
-                hold.name = wanted.name or ", ".join(dict(wanted.shape.amounts))
+                hold = site_resources.spanning(wanted, [one for one in self.bookings if one.name in users])
                 if not self._add(hold, may_wait and tries_left > 0, pencil):
                     return
-            if (free_from := self.bookings[-1].start) == start:
+            if (free_from := self.bookings[-1].start) == hold.start:
                 return
 
     def _steps(

@@ -12,6 +12,9 @@ from dibs.model.text.escaping import quote_short
 from dibs.server.jobs import validate
 from dibs.server.jobs.validate import ValidatedJob
 
+MOST_REPLANS = 8
+"""How often a workflow is planned, in search of a time at which what it holds across its steps is free."""
+
 
 def _only_pools(needs: Needs, settings: Settings) -> bool:
     return (
@@ -43,6 +46,18 @@ def resized(booking: Claim, needs: Needs, base: Shape, settings: Settings) -> Sh
             f"booking {booking.id} would hold nothing", f"dibs book cancel {booking.id} ends it"
         )
     return shape
+
+
+def spanning(like: Claim, slots: list[Claim]) -> Claim:
+    """Returns a booking like this one, from the start of the first slot to the end of the last."""
+    return replace(
+        like,
+        name=like.name or ", ".join(dict(like.shape.amounts)),
+        step=True,
+        start=min(one.start for one in slots),
+        end=max(one.end for one in slots),
+        held_for=tuple(one.id for one in slots),
+    )
 
 
 def share_among_steps(

@@ -18,16 +18,17 @@ from dibs.model.access.roles import Token
 from dibs.model.errors import BusyError, DibsError, InvalidError, StoreError
 from dibs.model.multi_site import PeerBooking
 from dibs.model.protocol.peer_messages import BookingRequest, Gpu, PeerWorker, Place, Standing, Step, Verb
-from dibs.model.records import Claim
-from dibs.model.resources import Needs, Shape, written
+from dibs.model.records import SITE_POOLS, Claim
+from dibs.model.resources import Amounts, Needs, Shape, written
 from dibs.model.states import LIVE_CLAIM, ClaimState, Kind
 from dibs.model.text.escaping import printable
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import DAY, MINUTE, SECOND
 from dibs.server.audit.claims import audit_claims
+from dibs.server.claims import site_resources
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs import validate
-from dibs.server.peers.inbound import leases
+from dibs.server.peers.inbound import leases, lent_pools
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ _LATE_MS = MINUTE
 
 
 class Rights(Struct, frozen=True):
-    """The rights of a peer's token: the user its jobs run as, its priority and the workers it may use."""
+    """The rights of a peer's token: the user its jobs run as, its priority and what it may use."""
 
     token: str
     """The id of the peer's token. Empty for one of this site's own users."""
@@ -48,29 +49,31 @@ class Rights(Struct, frozen=True):
     priority: int = 0
     require: tuple[str, ...] = ()
     expires_at: int | None = None
+    lends: Amounts = ()
 
     @classmethod
     def of(cls, token: Token) -> "Rights":
         return cls(token.id, token.user or "", token.priority, token.require, token.expires_at)
 
-    def lendable_shape(self, commit_loop: CommitLoop, needs: Needs) -> Shape:
-        """Returns the shape that a peer's needs have here, kept to the workers that the peer may use."""
-        shape = validate.shape(needs, self.user, commit_loop.settings)
-        _refuse_pools(commit_loop, shape)
-        return replace(shape, require=labels.normalised((*shape.require, *self.require)))
+    def lendable_shape(self, commit_loop: CommitLoop, needs: Needs, on_worker: bool = True) -> Shape:
+        """Returns the shape that a peer's needs have here, kept to what the peer may use."""
+        if on_worker:
+            shape = validate.shape(needs, self.user, commit_loop.settings)
+            shape = replace(shape, require=labels.normalised((*shape.require, *self.require)))
+        elif alone := site_resources.alone(needs, self.user, commit_loop.settings):
+            shape = alone
+        else:
+            raise InvalidError("a booking with no CPU can hold only resources of the whole site")
+        lent_pools.refuse_unlent(commit_loop, self, shape)
+        return shape
 
     def may_use(self, worker: Worker) -> bool:
         return worker.matches(Shape((), require=self.require, user=self.user))
 
 
-def _refuse_pools(commit_loop: CommitLoop, shape: Shape) -> None:
-    for name in dict(shape.amounts).keys() & commit_loop.view.pools_free.keys():
-        raise InvalidError(f"{name} belongs to the whole site, and a booking holds capacity on one worker")
-
-
 def host_of(worker: Worker) -> PeerWorker:
     gpus = tuple(Gpu(device.id, device.mem_bytes) for device in worker.machine.devices)
-    return PeerWorker(worker.name, gpus, worker.machine.labels)
+    return PeerWorker("site" if worker.name == SITE_POOLS else worker.name, gpus, worker.machine.labels)
 
 
 def recall(commit_loop: CommitLoop, token: str) -> None:
@@ -204,8 +207,9 @@ class PeerBookings:
             raise InvalidError("its time has passed here")
         if rights.expires_at and wanted.end > rights.expires_at:
             raise InvalidError("it would outlast the token of this peer")
-        shape = rights.lendable_shape(commit_loop, written(wanted.shape)) if rights.token else wanted.shape
-        _refuse_pools(commit_loop, shape)
+        shape = wanted.shape
+        if rights.token:
+            shape = rights.lendable_shape(commit_loop, written(shape), shape.needs_worker)
         return replace(
             like or Claim(0, Kind.BOOKING, rights.user, shape, ClaimState.TENTATIVE, commit_loop.now),
             id=commit_loop.store.next_id(),
@@ -223,6 +227,8 @@ class PeerBookings:
             raise BusyError("the booking has ended")
         if booking and booking.kind is Kind.LEASE:
             raise InvalidError("a lease can be renewed, but not moved")
+        if booking and booking.shape.needs_worker != wanted.shape.needs_worker:
+            raise InvalidError("a booking can neither gain a worker nor give its worker up")
         if booking and self._reserve_in_place(peer_booking, booking, wanted):
             return
         found = self._find(wanted)
@@ -258,6 +264,7 @@ class PeerBookings:
 
     def _find(self, wanted: Claim) -> Claim:
         now = self._commit_loop.now
+        wanted = lent_pools.within_terms(self._commit_loop, self._rights, wanted, wanted.start, wanted.end)
         answer = self._commit_loop.view.planner(now).find(replace(wanted, start=max(now, wanted.start)))
         if answer.booking is None or answer.booking.start > max(now, wanted.start):
             raise BusyError(answer.cause or "the capacity is taken")
@@ -271,7 +278,7 @@ class PeerBookings:
         for claim in sorted(
             filter(None, map(self._live, (peer_booking.booking, peer_booking.hold))), key=lambda c: c.start
         ):
-            if (claim.worker, claim.grant) == (held.host.name, held.grant) and claim.start <= covered_until:
+            if (claim.worker, claim.grant) == (held.worker, held.grant) and claim.start <= covered_until:
                 covered_until = max(covered_until, claim.end)
         return covered_until >= held.end
 
@@ -303,13 +310,13 @@ class PeerBookings:
             peer_booking.held,
         )
         assert held
-        in_place = booking and (booking.worker, booking.grant) == (held.host.name, held.grant)
+        in_place = booking and (booking.worker, booking.grant) == (held.worker, held.grant)
         if not self._intact(peer_booking):
             lost = [claim.id for claim in (booking, hold) if claim]
             self._commit_loop.apply(EndClaims(lost, "the capacity that it was moving to was lost"))
         elif booking and (not booking.holds_capacity or (in_place and held.start <= booking.end)):
             verb = "move" if held.start != booking.start else "extend" if held.end > booking.end else "resize"
-            moved = replace(booking, worker=held.host.name, grant=held.grant, start=held.start, end=held.end)
+            moved = replace(booking, worker=held.worker, grant=held.grant, start=held.start, end=held.end)
             self._commit_loop.apply(Book([moved], replaced=[hold.id] if hold else []))
             self._audit(verb, moved)
         elif hold:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from dibs.core.view import (
     Worker,
 )
@@ -12,6 +14,7 @@ from dibs.model.protocol.peer_messages import (
     PeerCalendar,
     PeerLeases,
     PeerOffers,
+    PeerPools,
     SeenLease,
     SeenOffer,
     Version,
@@ -40,6 +43,7 @@ class Publisher:
 
         The page is None if the worker is gone.
         """
+        self._pools = PeerPools()
         self._seen: dict[str, tuple[Worker, int]] = {}
 
     def calendar(self, since: Version | None) -> PeerCalendar:
@@ -59,12 +63,18 @@ class Publisher:
             commit_loop.settings.default_mem_bytes,
             self._charged() if quota else [],
             self._rights.expires_at or NEVER,
+            self._pools,
         )
 
     def _charged(self) -> list[Busy]:
         wanted = Claim(0, Kind.BOOKING, self._rights.user, ONE_CPU, ClaimState.CONFIRMED, 0, end=NEVER)
         held = self._commit_loop.view.planner(self._commit_loop.now).charged(wanted, spared=self._refs())
-        return [Busy(start, end, _without_kinds(grant)) for start, end, grant in held]
+        # The coordinator models what it is lent as a quota, which this user's other work does not use up.
+        lent = dict(self._rights.lends).keys() - self._commit_loop.view.share(self._rights.user).most.keys()
+        return [
+            Busy(start, end, tuple(pair for pair in _without_kinds(grant) if pair[0] not in lent))
+            for start, end, grant in held
+        ]
 
     def _refs(self) -> dict[int, str]:
         lent = self._commit_loop.store.peers.peer_bookings(self._rights.token)
@@ -76,8 +86,8 @@ class Publisher:
         }
 
     def _update(self) -> None:
-        workers = self._commit_loop.view.workers
-        seen, self._seen = self._seen, {name: (worker, worker.version) for name, worker in workers.items()}
+        workers, pools = self._commit_loop.view.workers, self._commit_loop.view.pools
+        seen, self._seen = self._seen, {one.name: (one, one.version) for one in (*workers.values(), pools)}
         if seen == self._seen:
             return
         refs, count = self._refs(), next(self._counter)
@@ -86,10 +96,22 @@ class Publisher:
             page = _page(workers[name], refs) if shared else None
             if page != self._pages.get(name, (0, None))[1]:
                 self._pages[name], self._count = (count, page), count
+        if (lent := self._lent_pools(pools, refs)) != self._pools:
+            self._pools, self._count = lent, count
+
+    def _lent_pools(self, pools: Worker, refs: dict[int, str]) -> PeerPools:
+        lent = tuple(pair for pair in self._rights.lends if pair[0] in pools.total)
+        shown = {name for name, (_, page) in self._pages.items() if page}
+        busy = [
+            replace(one, grant=grant)
+            for worker, one in (_busy(pools, refs) if lent else ())
+            if worker not in shown and (grant := tuple(pair for pair in one.grant if pair[0] in dict(lent)))
+        ]
+        return PeerPools(tuple((name, pools.total[name]) for name, _ in lent), lent, busy)
 
     def offers(self, needs: Needs, now: int) -> PeerOffers:
-        wanted = leases.wanted_lease(self._commit_loop, self._rights, needs, 2 * MINUTE)
         try:
+            wanted = leases.wanted_lease(self._commit_loop, self._rights, needs, 2 * MINUTE)
             found = leases.offers(self._commit_loop, wanted, now)
         except BusyError as busy:
             return PeerOffers([], can_lease=True, cause=busy.message)
@@ -124,16 +146,18 @@ def _without_kinds(grant: Amounts) -> Amounts:
     return tuple(pair for pair in grant if not pair[0].startswith(KIND))
 
 
-def _page(worker: Worker, refs: dict[int, str]) -> Page:
-    busy = []
-    for run in worker.runs.values():
+def _busy(place: Worker, refs: dict[int, str]) -> Iterator[tuple[str | None, Busy]]:
+    """Yields all that holds capacity of a worker or of the site's pools, each with the name of its worker."""
+    for run in place.runs.values():
         grace_ms = run.task_range.spec.grace_ms if run.task_range.spec.preemptible else None
-        busy.append(Busy(0, run.ends_at, _without_kinds(run.grant), refs.get(run.task_range.job), grace_ms))
-    busy += (
-        Busy(claim.start, claim.end, _without_kinds(claim.grant), refs.get(claim.id))
-        for claim in worker.calendar
-    )
-    machine = worker.machine
+        busy = Busy(0, run.ends_at, _without_kinds(run.grant), refs.get(run.task_range.job), grace_ms)
+        yield run.attempt.worker, busy
+    for claim in place.calendar:
+        yield claim.worker, Busy(claim.start, claim.end, _without_kinds(claim.grant), refs.get(claim.id))
+
+
+def _page(worker: Worker, refs: dict[int, str]) -> Page:
+    machine, busy = worker.machine, [one for _, one in _busy(worker, refs)]
     return Page(
         host_of(worker), machine.total, machine.swap_bytes, worker.online and not machine.drained, busy
     )

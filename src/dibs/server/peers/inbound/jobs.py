@@ -73,7 +73,8 @@ class PeerJobs:
     def _booking(self, asked: RunAttempt) -> Claim | None:
         lent = self._peer_table.peer_booking(self._token, asked.ref)
         claim = self._commit_loop.view.claims.get((lent and lent.booking) or 0)
-        return claim if claim and claim.state in LIVE_CLAIM else None
+        # A job in a booking that has no worker would take CPUs that are not lent.
+        return claim if claim and claim.state in LIVE_CLAIM and claim.shape.needs_worker else None
 
     def _begin(self, asked: RunAttempt, validated: ValidatedJob) -> None:
         if not self._recorded_job(asked):

@@ -11,13 +11,15 @@ from dibs.model.records import Claim
 from dibs.model.resources import Needs, describe
 from dibs.model.states import ClaimState, Kind
 from dibs.server.engine.commit_loop import CommitLoop
+from dibs.server.peers.inbound import lent_pools
 
 if TYPE_CHECKING:
     from dibs.server.peers.inbound.bookings import Rights
 
 
 def wanted_lease(commit_loop: CommitLoop, rights: "Rights", needs: Needs, ttl_ms: int) -> Claim:
-    return Claim(
+    """Raises BusyError if the lease would take more of the site's resources than the peer is lent."""
+    lease = Claim(
         commit_loop.store.next_id(),
         Kind.LEASE,
         rights.user,
@@ -30,6 +32,8 @@ def wanted_lease(commit_loop: CommitLoop, rights: "Rights", needs: Needs, ttl_ms
         lent=True,
         group=commit_loop.view.effective_group(rights.user, None),
     )
+    end = commit_loop.now + commit_loop.settings.policy.lease_age_ms
+    return lent_pools.within_terms(commit_loop, rights, lease, commit_loop.now, end)
 
 
 def offers(commit_loop: CommitLoop, lease: Claim, now: int) -> list[Offer]:

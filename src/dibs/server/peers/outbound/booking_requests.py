@@ -59,7 +59,7 @@ async def add(
     """
     commit_loop, jobs = context.commit_loop, dict[str, int]()
 
-    def submit_steps(multi_site: MultiSiteBooking) -> None:
+    def submit_steps(steps: Mapping[str, ValidatedJob], multi_site: MultiSiteBooking) -> None:
         for validated, part in zip(steps.values(), multi_site.parts, strict=False):
             validated.scheduling = replace(validated.scheduling, claim=part.claim)
         jobs.update(submit.Submission(commit_loop, context.caller, steps).commit() if steps else {})
@@ -75,7 +75,9 @@ async def add(
                 context.caller.admin,
             )
         warnings = _warnings(plan := MultiSitePlan(context, spec).new(spec, steps))
-        context.leader.peers.coordinator.begin(multi_site := plan.multi_site_booking(), submit_steps)
+        context.leader.peers.coordinator.begin(
+            multi_site := plan.multi_site_booking(), partial(submit_steps, plan.steps)
+        )
         return multi_site.id, warnings
 
     return *await _book_with_retries(

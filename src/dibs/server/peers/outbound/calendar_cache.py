@@ -16,11 +16,12 @@ from dibs.model.protocol.peer_messages import (
     Busy,
     Page,
     PeerCalendar,
+    PeerPools,
     UnwatchCalendar,
     Version,
     WatchCalendar,
 )
-from dibs.model.records import Claim, Quota, Snapshot, UserUsage, WorkerInfo
+from dibs.model.records import SITE_POOLS, Claim, Quota, Snapshot, UserUsage, WorkerInfo
 from dibs.model.resources import CPU, ONE_CPU, Device
 from dibs.model.states import ClaimState, Kind
 from dibs.system import background, clock
@@ -133,7 +134,9 @@ class CalendarCache:
         return self._model
 
     def _build(self, now: int) -> Model:
-        snapshot, refs, cleared_at = Snapshot(accounts=[UserUsage(US, Quota(self.spec.quota))]), {}, 0
+        pools, quota = self.spec.pools or PeerPools(), dict(self.spec.quota)
+        quota |= {name: min(most, quota.get(name, most)) for name, most in pools.lent}
+        snapshot, refs, cleared_at = Snapshot(accounts=[UserUsage(US, Quota(tuple(quota.items())))]), {}, 0
         ids = count(-1, -1)
 
         def claim(busy: Busy, user: str, worker: str | None) -> Claim:
@@ -148,11 +151,14 @@ class CalendarCache:
             snapshot.machines.append(
                 WorkerInfo(name, page.total, devices, labels=page.host.labels, swap_bytes=page.swap_bytes)
             )
-            for busy in [busy for busy in page.busy if busy.start < busy.end]:
+        for name, periods in (
+            {name: page.busy for name, page in self.pages.items()} | {SITE_POOLS: pools.busy}
+        ).items():
+            for busy in [busy for busy in periods if busy.start < busy.end]:
                 snapshot.claims.append(one := claim(busy, US if busy.ref else "", name))
                 refs[busy.ref or ""] = one.id
                 cleared_at = cleared_at if busy.grace_ms is None else max(cleared_at, one.end)
         charged = [claim(busy, US, None) for busy in self.spec.charged]
         online = {name for name, page in self.pages.items() if page.known}
-        view = SchedulerView.of_peer(now, snapshot, charged, online)
+        view = SchedulerView.of_peer(now, snapshot, charged, online, pools.total)
         return Model(view, refs, cleared_at)

@@ -288,7 +288,7 @@ class Coordinator:
         peer_note = note and f"at {part.site}, {note}"
         if place and booking.is_lease:  # Only a lease's length counts, so the sites' clocks may differ.
             place = replace(place, start=claim.start, end=claim.start + _length_ms(place))
-        if place is None or place.end <= claim.start or not _is_valid(place):
+        if place is None or place.end <= claim.start or not _is_valid(place, part.wish):
             lapsed = booking.is_lease and standing.fate is ClaimState.EXPIRED
             fate = f"it has expired at {part.site}" if lapsed else f"{part.site} has withdrawn it"
             self._withdraw(booking, [part], peer_note or fate)
@@ -340,7 +340,15 @@ class Coordinator:
             else:
                 claims.append(commit_loop.view.claims[part.claim or 0])
         series = claims[0].id if len(claims) > 1 else None
-        commit_loop.apply(Book([replace(claim, series=series) for claim in claims]))
+        held_for = (tuple(claims[step].id for step in part.held_for) for part in booking.parts)
+        commit_loop.apply(
+            Book(
+                [
+                    replace(claim, series=series, held_for=ids)
+                    for claim, ids in zip(claims, held_for, strict=True)
+                ]
+            )
+        )
 
     def _confirm(self, booking: MultiSiteBooking) -> None:
         if not (silent := [part.site for part in booking.live if part.site and not part.answered]):
@@ -411,15 +419,16 @@ def _step(booking: MultiSiteBooking, part: SiteBooking) -> Step:
 
 
 def _fits(place: Place | None, wanted: BookingRequest) -> bool:
-    return place is not None and (wanted.lease or place.end == wanted.end) and _is_valid(place)
+    return place is not None and (wanted.lease or place.end == wanted.end) and _is_valid(place, wanted)
 
 
 def _length_ms(place: Place) -> int:
     return min(place.end - place.start, limits.DURATION_MS)
 
 
-def _is_valid(place: Place) -> bool:
-    return place.start < place.end and dict(place.grant).get(CPU, 0) > 0
+def _is_valid(place: Place, wanted: BookingRequest) -> bool:
+    needed = CPU if wanted.shape.needs_worker else wanted.shape.amounts[0][0]
+    return place.start < place.end and dict(place.grant).get(needed, 0) > 0
 
 
 def _placed(claim: Claim, part: SiteBooking, place: Place) -> Claim:
@@ -428,7 +437,7 @@ def _placed(claim: Claim, part: SiteBooking, place: Place) -> Claim:
     devices = (Device(gpu.id, gpu.mem_bytes) for gpu in place.host.gpus)
     return replace(
         claim,
-        worker=proxy_name(part.site or "", place.host.name, claim.id),
+        worker=proxy_name(part.site or "", place.worker, claim.id),
         grant=place.grant,
         worker_labels=place.host.labels,
         devices=tuple(device for device in devices if device.resource in granted),

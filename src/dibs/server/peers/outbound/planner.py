@@ -14,14 +14,25 @@ from dibs.core.view import (
 from dibs.model import limits
 from dibs.model.errors import InvalidError, error_context
 from dibs.model.multi_site import MultiSiteBooking, SiteBooking
+from dibs.model.policy import Policy
 from dibs.model.protocol.peer_messages import ANY_SITE, BookingRequest
 from dibs.model.records import Claim
-from dibs.model.resources import Shape, amounts_to_json, device_ids, settled, written
+from dibs.model.resources import (
+    Needs,
+    Shape,
+    amounts_to_json,
+    describe,
+    device_ids,
+    is_named,
+    parse_shape,
+    settled,
+    written,
+)
 from dibs.model.states import ClaimState, Kind
 from dibs.model.text.escaping import quote_short
 from dibs.model.text.timestamps import NEVER, rfc3339
 from dibs.model.text.units import SECOND, format_duration
-from dibs.server.claims import workflow_slots
+from dibs.server.claims import site_resources, workflow_slots
 from dibs.server.claims.booking_plan import refusal_hint
 from dibs.server.claims.booking_times import Times
 from dibs.server.claims.gpu_share import with_share
@@ -69,6 +80,7 @@ class CandidateSite:
         self.doubt: str | None = None
         self.skew_ms, self.refs = 0, dict[str, int]()
         self._now, self._cleared_at, self._until = now, 0, NEVER
+        self._settings, self._pools = context.commit_loop.settings, None
         if self.own:
             self.view, self.user, self.order = (
                 context.commit_loop.view,
@@ -81,12 +93,22 @@ class CandidateSite:
             self._until = contact.copy.spec.until
             self.order, self.doubt = contact.connection.remote.ticket.fingerprint.hex(), contact.copy.doubt
             self.skew_ms = contact.connection.skew_ms
-            self._settings = Settings(default_mem_bytes=contact.copy.spec.default_mem_bytes)
+            self._pools = contact.copy.spec.pools
+            self._settings = Settings(
+                policy=Policy(pools=self._pools.total if self._pools else ()),
+                default_mem_bytes=contact.copy.spec.default_mem_bytes,
+            )
         self.planner = self.view.planner(now + _LEAD_MS)
 
     def shape(self, shape: Shape) -> Shape:
         """Returns the shape as this candidate site will interpret it, with that site's defaults."""
-        return shape if self.own else replace(validate.shape(written(shape), US, self._settings), user=None)
+        if self.own or not shape.needs_worker:
+            return shape
+        return replace(validate.shape(written(shape), US, self._settings), user=None)
+
+    def alone(self, needs: Needs) -> Shape | None:
+        """Returns the shape of a booking with no worker, if the needs are all of this site's resources."""
+        return site_resources.alone(needs, self.user, self._settings)
 
     def wish(self, shape: Shape, start: int, length_ms: int, number: int = 0) -> Claim:
         return Claim(
@@ -102,14 +124,34 @@ class CandidateSite:
 
     def check(self, wanted: Claim) -> None:
         """Refuses a booking that could never fit at this site."""
-        if not self.doubt and (self.own or self.view.workers):
+        if self.doubt:
+            return
+        if not self.own:
+            self._check_lent(wanted.shape)
+        if self._has_place_for(wanted):
             with error_context(f"at {self.name}"):
                 self.view.check_booking_needs(wanted)
+
+    def _has_place_for(self, wanted: Claim) -> bool:
+        return self.own or bool(self.view.workers) or not wanted.shape.needs_worker
+
+    def _check_lent(self, shape: Shape) -> None:
+        lent = dict(self._pools.lent if self._pools else ())
+        for name, needed in shape.amounts:
+            if needed > lent.get(name, needed):
+                raise InvalidError(f"{self.name} lends this site only {describe(name, lent[name])}")
+            if is_named(name) and name not in self.view.total:
+                raise InvalidError(
+                    f"{self.name} lends this site no {name}",
+                    "its admin can lend a resource of the whole site by adding --resource to the terms"
+                    if self._pools
+                    else f"{self.name} runs a version of dibs that can lend only what a worker has",
+                )
 
     def find(self, wanted: Claim, asap: bool) -> SlotSearch:
         if self.doubt:
             return SlotSearch(cause=f"{self.doubt}, so its capacity is unknown", unknown=True)
-        if not (self.own or self.view.workers):
+        if not self._has_place_for(wanted):
             return SlotSearch(cause=f"{self.name} lends this site no worker")
         answer = self.planner.find(wanted, asap)
         if not answer.booking and wanted.start <= self._now < (start := self._cleared_at):
@@ -144,6 +186,8 @@ class MultiSitePlan:
         self._group: str | None = None
         self._workflow = False
         self.found: list[tuple[CandidateSite, Claim]] = []
+        self.steps: Mapping[str, ValidatedJob] = {}
+        """The steps of a workflow as they are to be submitted, without what is held across them."""
         if when.preempt:
             raise InvalidError("--preempt cannot go with a peer, since displacing could not be undone")
 
@@ -161,11 +205,11 @@ class MultiSitePlan:
         self._group = commit_loop.view.choose_group(caller.user, spec.group)
         commit_loop.view.check_priority(caller.user, self._group, self._priority, caller.admin)
         if validated_jobs:
-            self._plan_steps(spec, validated_jobs, start)
+            self._plan_workflow(spec, validated_jobs, start)
             return self
         requested, length_ms = [], self._times.length(spec, start)
         for candidate in map(self._candidate, dict.fromkeys(spec.site)):
-            shape = candidate.shape(
+            shape = candidate.alone(spec.needs) or candidate.shape(
                 validate.shape(spec.needs, caller.user, commit_loop.settings, inside=not candidate.own)
             )
             candidate.check(wanted := replace(candidate.wish(shape, start, length_ms), name=spec.name))
@@ -215,16 +259,46 @@ class MultiSitePlan:
                 return
             start = latest
 
-    def _plan_steps(self, spec: BookingSpec, validated_jobs: Mapping[str, ValidatedJob], start: int) -> None:
+    def _plan_workflow(self, spec: BookingSpec, steps: Mapping[str, ValidatedJob], start: int) -> None:
+        """Plans the steps, and then what is held across them, in the same way as `Plan` does for one site."""
+        holds = bool(spec.needs.resource) and spec.needs == Needs(resource=spec.needs.resource)
+        workflow_slots.check_spec(spec, holds)
+        if len(steps) > (most := limits.PARTS - holds):
+            raise InvalidError(f"a workflow across sites may have {most:,} steps")
+        self._workflow, self.steps = True, steps
+        if not holds:
+            self._plan_steps(spec, start, {})
+            return
+        asked = parse_shape(spec.needs, Shape(()))
+        self.steps, users = site_resources.share_among_steps(asked, steps)
+        site, *others = {name for step in users for name in choices(self._context, spec, steps[step])}
+        if others:
+            raise InvalidError(
+                "the steps that share a resource must be at one site", "give each the same site"
+            )
+        holder = self._candidate(site)
+        holder.check(wanted := replace(holder.wish(asked, start, 1), name=spec.name))
+        workflow_slots.check_spec(spec, bool(holder.doubt or holder.alone(spec.needs)))
+        may_wait, free_from = spec.asap or next(iter(steps)) not in users, start
+        for tries_left in reversed(range(site_resources.MOST_REPLANS)):
+            self._plan_steps(spec, start, dict.fromkeys(users, free_from))
+            if self._refusals:
+                return
+            hold = site_resources.spanning(wanted, [one for _, one in self.found if one.name in users])
+            if not (found := (answer := holder.find(hold, may_wait and tries_left > 0)).booking):
+                self._refusals = [replace(answer, cause=f"{hold.name}: {answer.cause}")]
+                return
+            if (free_from := found.start) == hold.start:
+                self.found.append((holder, found))
+                return
+
+    def _plan_steps(self, spec: BookingSpec, start: int, not_before: Mapping[str, int]) -> None:
         """Plans each step in the slot that ends first at any of its sites, after its dependencies."""
-        workflow_slots.check_spec(spec)
-        if len(validated_jobs) > limits.PARTS:
-            raise InvalidError(f"a workflow across sites may have {limits.PARTS:,} steps")
-        self._workflow, ends, pencils = True, dict[str, int](), dict[str, Callable[[Claim], None]]()
+        self.found, ends, pencils = [], dict[str, int](), dict[str, Callable[[Claim], None]]()
         with ExitStack() as stack:
-            for step, validated in validated_jobs.items():
+            for step, validated in self.steps.items():
                 workflow_slots.check_step(step, validated, ends)
-                after = max([start, *(ends[name] for _, name in validated.after)])
+                after = max([not_before.get(step, start), *(ends[name] for _, name in validated.after)])
                 candidates = list(map(self._candidate, choices(self._context, spec, validated)))
                 answers = self._slots(step, validated, candidates, after, spec.asap or bool(ends))
                 if not (
@@ -305,6 +379,7 @@ class MultiSitePlan:
 
     def multi_site_booking(self) -> MultiSiteBooking:
         multi_site_id, parts = secrets.token_hex(12), []
+        positions = {booking.id: number for number, (_, booking) in enumerate(self.found)}
         for number, ((candidate, booking), wanted) in enumerate(
             zip(self.found, self.requests(), strict=True)
         ):
@@ -312,6 +387,7 @@ class MultiSitePlan:
             parts.append(
                 SiteBooking(f"{multi_site_id}.{number}", site, candidate.order, wanted, booking.name)
             )
+            parts[-1].held_for = tuple(positions[step] for step in booking.held_for)
         return MultiSiteBooking(
             multi_site_id,
             self._context.caller.user,

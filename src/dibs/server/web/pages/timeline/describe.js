@@ -51,7 +51,7 @@ export const placeText = (worker, devices) =>
 export const SITE = "(site)";
 
 export const laneName = ({ worker, device }) =>
-  device ? `GPU ${device.id}` : worker.name === SITE ? "Shared" : "CPUs";
+  device ? `GPU ${device.id}` : worker.name.endsWith(SITE) ? "Shared" : "CPUs";
 
 /** Says how a lane's GPU is doing now, as `{state, note}`, if there is anything to say. */
 export function gpuState({ worker, device }) {

@@ -14,12 +14,13 @@ function workerSummary({ name, state, total, devices, partial }) {
   const model = devices[0]?.model?.replace(/^NVIDIA /, "");
   const gpus = devices.length > 0 && model && `${devices.length} × ${model}`;
   const machine = () => `${plural(total.cpu, "CPU")}${total.mem ? `, ${size(total.mem)}` : ""}`;
-  const rest = name === SITE ? amounts(total) : state !== "peer" && machine();
+  const pools = () => Object.entries(total).map((pair) => amounts(Object.fromEntries([pair])));
+  const rest = name === SITE ? pools() : [state !== "peer" && machine()];
   return h(
     "div.about",
     {},
     h("div", {}, h("strong", { title: name }, name), !OPEN.includes(state) && badge(state)),
-    [gpus, rest, partial && "Zoom in to see every claim"].filter(Boolean).map((text) => h("small", {}, text)),
+    [gpus, ...rest, partial && "Zoom in to see every claim"].filter(Boolean).map((text) => h("small", {}, text)),
   );
 }
 

@@ -45,6 +45,7 @@ export class Fields {
     this.#period = new PeriodFields(draft, booking?.state === "active");
     const { name, gpu, cpu, mem, resource } = this.#texts;
     this.#machine = h("div.fields.three", {}, field("GPUs", gpu), field("CPUs", cpu), field("Memory", mem));
+    const hasResources = Boolean(draft.resource) || workers.some((one) => one.name.endsWith(SITE));
     const spansSites = booking?.parts.length > 0;
     this.#where.disabled = booking?.state === "active";
     this.root = h(
@@ -55,7 +56,7 @@ export class Fields {
           h("div.fields", {}, field("Where", this.#where), field("Name", name)),
           this.#gpus,
           this.#machine,
-          (this.#workers.has(SITE) || Boolean(draft.resource)) && field("Resources", resource),
+          hasResources && h("div.fields.one", {}, field("Resources", resource)),
         ],
       this.#period.root,
       !booking && h("div.fields.even", {}, field("Repeat", this.#repeat), field("Last day", this.#lastDay)),
@@ -95,7 +96,7 @@ export class Fields {
       series: this.#series.firstChild.checked,
     };
     if (!parseResources(draft.resource)) draft.error ??= "Write each resource as NAME=AMOUNT.";
-    if (draft.worker === SITE && !draft.resource) draft.error ??= "Name the resources to book.";
+    if (draft.worker?.endsWith(SITE) && !draft.resource) draft.error ??= "Name the resources to book.";
     if (draft.repeat && draft.from === null) draft.error ??= "A booking that repeats must start after now.";
     if (draft.repeat && !draft.lastDay) draft.error ??= "Give the last day.";
     return draft;
@@ -116,7 +117,7 @@ export class Fields {
   #showGpus(chosen) {
     const ids = this.#workers.get(this.#where.value) ?? [];
     this.#gpus.hidden = !ids.length;
-    this.#machine.hidden = this.#where.value === SITE;
+    this.#machine.hidden = this.#where.value.endsWith(SITE);
     this.#gpus.replaceChildren(
       ...ids.map((id) => checkbox(`GPU ${id}`, { value: id, checked: chosen.includes(id) })),
     );
