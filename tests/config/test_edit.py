@@ -111,3 +111,9 @@ def test_a_duration_needs_no_quotes_and_none_has_any_case():
     text = "default_time = 01:30:00\nkeep_logs = 'None'\nkeep_events = '1 year'"
     written = "default_time = '90m'\nkeep_logs = 'none'\nkeep_events = '365d'"
     assert load.from_config(load.parse_config(text), {}) == load.from_config(load.parse_config(written), {})
+
+
+def test_a_key_is_added_to_a_file_that_ends_in_a_dotted_key_and_no_line_break(file):
+    file.write_text("kinds.seal.max_per_worker = 2")
+    change("require_time", "true")
+    assert load.read_config(str(file)) == {"require_time": True, "kinds": {"seal": {"max_per_worker": 2}}}

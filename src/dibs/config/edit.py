@@ -81,7 +81,8 @@ def _readings(value: str) -> list[Any]:
 
 def _edited(text: str, path: list[str], value: Any) -> str:
     try:
-        document = tomlkit.parse(text)
+        # After a last line with a dotted key and no line break, tomlkit would continue that line.
+        document = tomlkit.parse(text + "\n" * (not text.endswith("\n") and bool(text)))
         _put(document, path, 0, value)
     except (TOMLKitError, ValueError) as error:
         raise InvalidError(f"{'.'.join(path)} cannot be changed: {error}", "edit the file by hand") from None
