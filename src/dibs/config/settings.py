@@ -131,6 +131,8 @@ class Settings(Struct, frozen=True):
     submit_from_jobs: str = "own-account"
     recipes: dict[str, ProviderSettings] = field(default_factory=dict)
     webhook_hosts: tuple[str, ...] = ()
+    introduce: tuple[str, ...] = ()
+    introduce_as: str | None = None
     smtp: SmtpSettings | None = None
     otlp_endpoint: str | None = None
 
@@ -210,6 +212,8 @@ class _RawSettings(_RawWorkerSettings, kw_only=True):
     release_unused_after: Quantity | None = None
     idle_gpu_after: Quantity | None = None
     webhook_hosts: str | list[str] | None = None
+    introduce: str | list[str] | None = None
+    introduce_as: str | None = None
     smtp_server: str | None = None
     smtp_from: str | None = None
     smtp_security: str | None = None
@@ -308,6 +312,8 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         client_timeout_ms=_parse_timeout("client_timeout", raw.client_timeout),
         keep_events_ms=_parse_timeout("keep_events", raw.keep_events),
         webhook_hosts=_webhook_hosts(raw.webhook_hosts) if raw.webhook_hosts else (),
+        introduce=_peer_names(raw.introduce or []),
+        introduce_as=_contact(raw.introduce_as) if raw.introduce_as else None,
         smtp=parse_smtp(
             raw.smtp_server,
             raw.smtp_from,
@@ -347,6 +353,21 @@ def _webhook_hosts(given: str | list[str]) -> tuple[str, ...]:
 
     with error_context("webhook_hosts"):
         return webhook_urls.parse_hosts(given)
+
+
+def _peer_names(given: str | list[str]) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(map(str.strip, given.split(",") if isinstance(given, str) else given)))
+    if len(names) > limits.INTRODUCTIONS:
+        raise InvalidError(f"introduce: more than {limits.INTRODUCTIONS} peers")
+    for name in names:
+        check_name("introduce", name)
+    return names
+
+
+def _contact(text: str) -> str:
+    if len(text) > limits.NAME_CHARS or not text.isprintable():
+        raise InvalidError(f"introduce_as: it must be one line of up to {limits.NAME_CHARS} characters")
+    return text
 
 
 def _parse_log_size(value: Quantity | None) -> int | None:

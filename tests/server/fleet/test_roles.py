@@ -27,6 +27,8 @@ ADMINS_ONLY = {
     "allow",
     "{user}",
     "default-quota",
+    "invite",
+    "introduced",
 }
 WORKERS_ONLY = {"join"}
 ALSO_JOBS = re.compile(
@@ -43,6 +45,8 @@ def rightful(path):
         return {"job"}
     if path.startswith("/v1/groups/"):
         return {"admin"}
+    if path in ("/v1/peers/answer", "/v1/peers/leave"):
+        return {"peer"}
     if last == "vitals":
         return {"user", "admin", "worker"}
     if last in ("whoami", "fleet"):

@@ -155,3 +155,43 @@ def calendar(owner, made):
 def test_a_peer_that_cannot_be_added_is_refused(sites, name, maker, role, said):
     token = getattr(sites, maker).json("token", "create", "--role", role)["token"]
     assert said in sites.a.dibs("peer", "add", name, "--join", token, status=2).stderr
+
+
+def post(site, path, **body):
+    with site.http() as http:
+        return http.post(f"/v1{path}", json=body).json()
+
+
+def test_one_invitation_lends_both_ways_on_each_admins_terms_and_one_removal_ends_both(sites):
+    b, c = sites.b, sites.c
+    post(b, "/peers/c/remove", force=True)
+    made = post(c, "/peers/invite", name="bee", lend={"user": "daemon", "priority": -1})
+    for _ in range(2):  # As after a lost answer.
+        assert post(b, "/peers/add", name="c", token=made["token"], lend={"priority": -2})["reachable"]
+    assert (sites.take("b", site=["c"])["site"], sites.take("c", site=["bee"])["site"]) == ("c", "bee")
+    lent = {name: [one for one in sites.leases(name) if one["site"] == name] for name in "bc"}
+    assert [(one["user"], one["priority"]) for one in lent["b"] + lent["c"]] == [
+        ("nobody", -2),
+        ("daemon", -1),
+    ]
+    assert "c has bookings or leases" in post(b, "/peers/c/remove", force=False)["message"]
+    assert post(b, "/peers/c/remove", force=True) == {"count": 2, "notes": []}
+    assert not sites.leases("b") and not sites.leases("c")
+    with c.http() as http:
+        assert http.get("/v1/peers").json() == []
+        assert made["id"] not in [one["id"] for one in http.get("/v1/tokens").json()]
+    sites.join("b", "c")
+
+
+def test_a_site_is_introduced_only_while_both_it_and_the_introducer_are_willing(sites):
+    def introduced():
+        with sites.a.http() as http:
+            found = http.get("/v1/peers/introduced").json()["items"]
+        return [(one["name"], one["contact"], one["introduced_by"], one["peer"]) for one in found]
+
+    sites.c.dibs("config", "set", "introduce_as", "<Cy> cy@example.org")
+    assert introduced() == []
+    sites.b.dibs("config", "set", "introduce", "a, c, nobody")
+    assert introduced() == [("c", "<Cy> cy@example.org", ["b"], "c")]
+    sites.c.dibs("config", "unset", "introduce_as")
+    assert introduced() == []

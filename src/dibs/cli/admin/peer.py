@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeVar, cast
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ParamSpec, TypeVar, cast
 
 import click
 
-from dibs.cli.common import connect, json_option
+from dibs.cli.common import connect, given, json_option
 from dibs.cli.render import output
 from dibs.client.http import requests
 from dibs.client.http.requests import ApiRequest
@@ -15,9 +16,11 @@ from dibs.model.text.escaping import plural
 from dibs.model.text.units import format_duration
 
 if TYPE_CHECKING:
-    from dibs.client.http.answers import GatheredJson, LeaseJson, OfferJson, PeerJson
+    from dibs.client.http.answers import GatheredJson, IntroducedSiteJson, LeaseJson, OfferJson, PeerJson
 
-T = TypeVar("T", "OfferJson", "LeaseJson")
+T = TypeVar("T", "OfferJson", "LeaseJson", "IntroducedSiteJson")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 site_option = click.option(
     "--site",
@@ -31,21 +34,39 @@ def gather(
     sites: tuple[str, ...], here: ApiRequest[list[T]], at_sites: ApiRequest[GatheredJson[T]]
 ) -> tuple[list[T], bool]:
     """Returns the items of the named sites, or of this one, and whether some site failed to answer."""
-    if not sites:
-        return connect().call(here), False
-    gathered = connect().call(at_sites)
+    return _items(connect().call(at_sites)) if sites else (connect().call(here), False)
+
+
+def _items(gathered: GatheredJson[T]) -> tuple[list[T], bool]:
     for site, cause in gathered["failed"].items():
         output.note(f"warning: this list is partial, and lacks {site}: {cause}")
     partial = gathered["partial"]
     return [cast(T, {**item, "partial": partial}) for item in gathered["items"]], partial
 
 
+def terms_options(command: Callable[P, R]) -> Callable[P, R]:
+    """Adds the flags that set the terms on which this site lends."""
+    for flag, metavar, multiple, text in (
+        ("--ttl", "D", False, "For how long this site lends, such as 90d.  [default: until you end it]"),
+        ("--priority", "N", False, "The priority of the peer's bookings and leases here.  [default: 0]"),
+        ("--require", "EXPR", True, "A condition on the workers that the peer may use. Repeatable."),
+        ("--user", "NAME", False, "The user whose account and quota the peer has here.  [default: nobody]"),
+    ):
+        command = click.option(flag, metavar=metavar, multiple=multiple, help=text)(command)
+    return command
+
+
+def _print_notes(notes: list[str]) -> None:
+    for note in notes:
+        output.note(f"note: {note}")
+
+
 @click.group()
 def peer() -> None:
-    """Connect to other sites, to book their capacity.
+    """Connect to other sites, to share capacity with them.
 
-    A peer is another dibs site that has given this one a token. Use a peer with --site in `dibs book` and
-    `dibs offers`.
+    A peer is another dibs site that has given this one a token. Use a peer with --site in `dibs book`,
+    `dibs lease` and `dibs offers`.
 
     \b
     Example:
@@ -55,25 +76,73 @@ def peer() -> None:
 
 @peer.command()
 @click.argument("name")
+@terms_options
+def invite(name: str, **terms: object) -> None:
+    """Print an invitation for another site, to be called NAME here. For admins.
+
+    The invitation lets that site borrow here, on the terms that you give. If its admin lends in return, this
+    site connects to it.
+
+    \b
+    Example:
+      dibs peer invite north --require rack=b --priority -1
+    """
+    made = connect().call(requests.invite_peer(name, given(terms)))
+    output.say(made["token"])
+    _print_notes([*made["notes"], f"the admin of {name} accepts with dibs peer add NAME --join TOKEN --lend"])
+
+
+@peer.command()
+@click.argument("name")
 @click.option(
     "--join",
     "token",
     metavar="TOKEN",
     required=True,
-    help="The token that `dibs token create --role peer` printed at that site. Give - to read it "
-    "from standard input.",
+    help="The token that `dibs peer invite` or `dibs token create --role peer` printed at that site. "
+    "Give - to read it from standard input.",
 )
-def add(name: str, token: str) -> None:
+@click.option("--lend", is_flag=True, help="Answer an invitation, and let that site borrow here in return.")
+@terms_options
+def add(name: str, token: str, lend: bool, **terms: object) -> None:
     """Add a peer, and call it NAME at this site. For admins.
 
+    This site lends nothing unless you give --lend. If the command is interrupted, run it again.
+
     \b
-    Example:
-      dibs peer add north --join dibs1_...
+    Examples:
+      dibs peer add south --join dibs1_...
+      dibs peer add south --join dibs1_... --lend --require rack=a --ttl 90d
     """
     from dibs.cli.admin.start.worker_join import read_token
 
-    added = connect().call(requests.add_peer(name, read_token(token)))
+    if (terms := given(terms)) and not lend:
+        raise click.UsageError(f"--{next(iter(terms))} sets a term for lending, so it needs --lend")
+    added = connect().call(requests.add_peer(name, read_token(token), terms if lend else None))
     output.note(f"{name} lends this site {plural(added['workers'] or 0, 'worker')}")
+    _print_notes(added.get("notes", []))
+
+
+@peer.command()
+@json_option
+def discover(as_json: bool) -> int:
+    """List the sites that the peers are willing to introduce. For admins.
+
+    To connect to one, ask its contact for an invitation. The exit status is 1 if a peer did not answer.
+
+    \b
+    Example:
+      dibs peer discover
+    """
+    sites, partial = _items(connect().call(requests.introduced_sites()))
+    if as_json:
+        output.as_json(sites)
+    elif sites:
+        rows = ((one["name"], ", ".join(one["introduced_by"]), one["peer"], one["contact"]) for one in sites)
+        output.table(("SITE", "INTRODUCED BY", "PEER", "CONTACT"), rows)
+    elif not partial:
+        output.note("No peer introduces a site.")
+    return int(partial)
 
 
 @peer.command()
@@ -81,7 +150,8 @@ def add(name: str, token: str) -> None:
 def ls(as_json: bool) -> None:
     """List the peers, and whether each one answers.
 
-    AGE is the age of this site's copy of the peer's calendar.
+    AGE is the age of this site's copy of the peer's calendar. BORROWS AS is the user that the peer has here
+    by way of an invitation.
 
     \b
     Example:
@@ -91,7 +161,9 @@ def ls(as_json: bool) -> None:
     if as_json:
         output.as_json(peers)
     else:
-        output.table(("NAME", "ADDRESS", "STATE", "WORKERS", "AGE", "WATCHERS", "NOTE"), map(_row, peers))
+        output.table(
+            ("NAME", "ADDRESS", "STATE", "WORKERS", "AGE", "WATCHERS", "BORROWS AS", "NOTE"), map(_row, peers)
+        )
 
 
 def _row(one: PeerJson) -> tuple[object, ...]:
@@ -104,6 +176,7 @@ def _row(one: PeerJson) -> tuple[object, ...]:
         one["workers"],
         age,
         one["watchers"],
+        one.get("borrows_as"),
         one["status"] or skew,
     )
 
@@ -113,16 +186,19 @@ def _row(one: PeerJson) -> tuple[object, ...]:
 @click.option(
     "--force",
     is_flag=True,
-    help="Remove the peer even if this site has bookings there, and end those bookings.",
+    help="Remove the peer even if either site has bookings or leases at the other, and end them.",
 )
 def remove(name: str, force: bool) -> None:
-    """Remove a peer from this site. For admins.
+    """Remove a peer, or withdraw its invitation. For admins.
+
+    If an invitation connected the sites, the lending ends in both directions.
 
     \b
     Example:
       dibs peer remove north
     """
     check_name("name", name)
-    ended = connect().call(requests.remove_peer(name, force))["count"]
-    if ended:
-        output.note(f"note: {plural(ended, 'booking')} ended")
+    removed = connect().call(requests.remove_peer(name, force))
+    if ended := removed["count"]:
+        output.note(f"note: bookings and leases that have ended: {ended:,}")
+    _print_notes(removed.get("notes", []))

@@ -87,10 +87,11 @@ def ls(as_json: bool) -> None:
         (
             *(one[name] for name in ("id", "role", "user", "worker", "joined_with")),
             *(phrases.local_time(one[at]) for at in ("created_at", "expires_at")),
+            one.get("invited"),
         )
         for one in tokens
     )
-    output.table(("ID", "ROLE", "USER", "WORKER", "JOINED WITH", "CREATED", "EXPIRES"), rows)
+    output.table(("ID", "ROLE", "USER", "WORKER", "JOINED WITH", "CREATED", "EXPIRES", "INVITES"), rows)
 
 
 @token.command()

@@ -587,6 +587,7 @@ class TokenJson(TypedDict):
     expires_at: str | None
     require: list[str]
     priority: int
+    invited: str | None
 
 
 class NewTokenJson(TokenJson):
@@ -638,6 +639,20 @@ class PeerJson(TypedDict):
     age_s: float | None
     workers: int | None
     watchers: int
+    borrows_as: str | None
+    notes: list[str]
+
+
+class RemovedPeerJson(CountJson):
+    notes: list[str]
+
+
+class IntroducedSiteJson(TypedDict):
+    name: str
+    contact: str
+    fingerprint: str
+    introduced_by: list[str]
+    peer: str | None
 
 
 class GatheredJson(TypedDict, Generic[T]):

@@ -466,11 +466,29 @@ def peers() -> ApiRequest[list[answers.PeerJson]]:
     return ApiRequest("GET", "/peers")
 
 
-def add_peer(name: str, token: str) -> ApiRequest[answers.PeerJson]:
-    return ApiRequest("POST", "/peers/add", body={"name": name, "token": token})
+def introduced_sites() -> ApiRequest[answers.GatheredJson[answers.IntroducedSiteJson]]:
+    return ApiRequest("GET", "/peers/introduced")
 
 
-def remove_peer(name: str, force: bool) -> ApiRequest[answers.CountJson]:
+def invite_peer(name: str, spec: Json) -> ApiRequest[answers.NewTokenJson]:
+    return ApiRequest("POST", "/peers/invite", body={"name": name, "lend": spec})
+
+
+def add_peer(name: str, token: str, spec: Json | None = None) -> ApiRequest[answers.PeerJson]:
+    """Adds a peer. With `spec`, this site lends to the peer in return, on those terms."""
+    lend = {} if spec is None else {"lend": spec}
+    return ApiRequest("POST", "/peers/add", body={"name": name, "token": token, **lend})
+
+
+def answer_invitation(token: str) -> ApiRequest[answers.CountJson]:
+    return ApiRequest("POST", "/peers/answer", body={"token": token}, repeatable=True)
+
+
+def leave_peer() -> ApiRequest[answers.CountJson]:
+    return ApiRequest("POST", "/peers/leave", body={}, repeatable=True)
+
+
+def remove_peer(name: str, force: bool) -> ApiRequest[answers.RemovedPeerJson]:
     return ApiRequest("POST", f"/peers/{_quoted(name)}/remove", body={"force": force})
 
 

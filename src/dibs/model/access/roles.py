@@ -36,6 +36,8 @@ class Token(Struct, frozen=True, omit_defaults=True):
     """For a peer's token, conditions on the labels of the workers that the peer may use."""
     priority: int = 0
     """For a peer's token, the priority of the peer's bookings."""
+    invited: str | None = None
+    """For a peer's token that is an invitation, the name under which its holder may become a peer here."""
     attempt: tuple[int, int, int] | None = None
     """For a job's token, the key of its attempt."""
 

@@ -21,7 +21,6 @@ from dibs.server.jobs import validate
 from dibs.server.jobs.views import moment
 from dibs.server.peers.inbound.bookings import Rights, recall
 from dibs.server.process.state import RequestContext
-from dibs.system import clock
 
 T = TypeVar("T")
 
@@ -39,6 +38,7 @@ def _view(token: Token) -> TokenView:
         *times,
         list(token.require),
         token.priority,
+        token.invited,
     )
 
 
@@ -61,6 +61,7 @@ def audit_token(context: RequestContext, action: str, token: Token) -> None:
     parts = (
         f"role {token.role}",
         token.worker and f"worker {token.worker}",
+        token.invited and f"invites {token.invited}",
         token.expires_at and f"until {rfc3339(token.expires_at)}",
     )
     context.audit(action, token.id, ", ".join(part for part in parts if part), token.user)
@@ -107,8 +108,12 @@ async def create(context: RequestContext, data: TokenSpec) -> NewToken:
 
     The token is shown only in this response, because the server stores only its hash.
     """
-    process, commit_loop = context.process, context.commit_loop
-    if not process.record:
+    return await issue(context, *mint(context, data))
+
+
+def mint(context: RequestContext, data: TokenSpec) -> tuple[Token, bytes]:
+    """Checks a request for a token. Returns the token, which is not valid yet, and its secret."""
+    if not context.process.record:
         raise InvalidError(
             "this server does not listen on TCP, so a token is of no use", "start it with --listen"
         )
@@ -132,19 +137,31 @@ async def create(context: RequestContext, data: TokenSpec) -> NewToken:
         with error_context("ttl"):
             if not (ttl_ms := parse_duration(data.ttl)):
                 raise InvalidError("must be more than 0")
-        token = replace(token, expires_at=clock.now() + ttl_ms)
+        token = replace(token, expires_at=token.created_at + ttl_ms)
+    return token, secret
+
+
+def store(context: RequestContext, token: Token) -> None:
+    """Stores a new token. Call it inside a step, and add the token to the cache after the commit."""
+    context.commit_loop.store.access.add_token(token)
+    audit_token(context, "token.create", token)
+
+
+async def issue(context: RequestContext, token: Token, secret: bytes) -> NewToken:
+    process = context.process
 
     def step() -> bool:
-        commit_loop.store.access.add_token(token)
-        audit_token(context, "token.create", token)
+        store(context, token)
         return token.role in auth.USERS_AND_ADMINS and allow_back(context, token.user or "")
 
     notes = [f"{token.user} had been revoked, and is allowed back"] * await change_tokens(context, step)
     process.token_cache.add(token)
-    return NewToken(**asdict(_view(token)), token=process.token(secret), notes=notes + _notes(context, token))
+    return NewToken(
+        **asdict(_view(token)), token=process.token(secret), notes=notes + peer_notes(context, token)
+    )
 
 
-def _notes(context: RequestContext, token: Token) -> list[str]:
+def peer_notes(context: RequestContext, token: Token) -> list[str]:
     if token.role is not Role.PEER:
         return []
     if not context.process.settings.fleet:

@@ -157,6 +157,8 @@ class TokenView(Struct):
     expires_at: str | None
     require: list[str]
     priority: int
+    invited: str | None
+    """The site that this token invites, if it is an invitation."""
 
 
 class NewToken(TokenView):

@@ -2,18 +2,15 @@
 
 import asyncio
 from itertools import chain
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated
 
 from litestar import get, post
 from litestar.params import Parameter
-from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from dibs.config.settings import check_name
 from dibs.model import limits
-from dibs.model.access.tokens import parse_token
-from dibs.model.errors import DibsError, InvalidError, NotAllowedError
-from dibs.model.multi_site import Peer
+from dibs.model.access.roles import Role
+from dibs.model.errors import DibsError, NotAllowedError
 from dibs.model.protocol import peer_messages
 from dibs.model.resources import Needs, device_ids
 from dibs.model.states import ClaimState
@@ -23,49 +20,31 @@ from dibs.server.api.schemas import Count
 from dibs.server.claims import lease_routes
 from dibs.server.claims.schemas import LeaseSpec, LeaseView, OfferView
 from dibs.server.claims.views import amounts
-from dibs.server.fleet.schemas import Removal
+from dibs.server.fleet.schemas import NewToken, Removal
 from dibs.server.jobs.views import moment
+from dibs.server.peers import introductions, invitations
 from dibs.server.peers.outbound import leases, planner
 from dibs.server.peers.outbound.directory import Contact
+from dibs.server.peers.schemas import (
+    Departure,
+    Gathered,
+    IntroducedSite,
+    Invitation,
+    InvitationAnswer,
+    NewPeer,
+    PeerView,
+    RemovedPeer,
+)
 from dibs.server.process.state import RequestContext
 from dibs.system import clock
 
-T = TypeVar("T")
 Sites = Annotated[list[str], Parameter(query="site", max_items=limits.PARTS)]
 
 
-class NewPeer(Struct, forbid_unknown_fields=True):
-    name: str
-    token: str
-
-
-class PeerView(Struct, kw_only=True):
-    name: str
-    address: str
-    state: Literal["reachable", "unreachable", "refused"]
-    reachable: bool
-    status: str | None
-    last_heard_at: str | None
-    clock_offset_s: float
-    version: str | None
-    """The version of the cached copy of the peer's calendar.
-
-    Like `age_s` and `workers`, it is null if there is no copy.
-    """
-    age_s: float | None
-    workers: int | None
-    watchers: int
-
-
-class Gathered(Struct, Generic[T]):
-    items: list[T]
-    partial: bool
-    failed: dict[str, str]
-    """The error for each site whose items are missing."""
-
-
-async def _view(contact: Contact) -> PeerView:
+async def _view(context: RequestContext, contact: Contact) -> PeerView:
     connection, copy, status, refused = contact.connection, contact.copy, None, False
+    peer, tokens = context.leader.peers.stored(connection.name), context.process.token_cache
+    lent = tokens.tokens.get((peer and peer.lent) or "")
     try:
         await connection.ask(peer_messages.Ping(), peer_messages.Pong)
     except DibsError as error:
@@ -82,6 +61,7 @@ async def _view(contact: Contact) -> PeerView:
         age_s=copy.fresh_at and max(0, clock.now() - copy.fresh_at) / 1000,
         workers=copy.version and len(copy.pages),
         watchers=copy.watchers,
+        borrows_as=lent.user if lent and tokens.holds(lent) else None,
     )
 
 
@@ -92,35 +72,69 @@ async def list_peers(context: RequestContext) -> list[PeerView]:
     Each peer has 2 seconds to answer a ping.
     """
     return list(
-        await asyncio.gather(*[_view(one) for _, one in sorted(context.leader.peers.contacts.items())])
+        await asyncio.gather(
+            *[_view(context, one) for _, one in sorted(context.leader.peers.contacts.items())]
+        )
     )
+
+
+@get("/peers/introduced")
+async def list_introduced(context: RequestContext) -> Gathered[IntroducedSite]:
+    """List the sites that the peers are willing to introduce.
+
+    Each peer has 4 seconds to answer.
+    """
+    return await introductions.gather(context)
+
+
+@post("/peers/invite")
+async def invite_peer(context: RequestContext, data: Invitation) -> NewToken:
+    """Create an invitation, with which another site can borrow here and lend in return."""
+    return await invitations.invite(context, data)
 
 
 @post("/peers/add")
 async def add_peer(context: RequestContext, data: NewPeer) -> PeerView:
     """Add a peer.
 
-    The token must be one that the other site has created with the role `peer`.
+    The token must be one that the other site has created with the role `peer`, or an invitation. The same
+    request may be sent again.
     """
-    check_name("name", data.name)
-    if data.name in (context.commit_loop.name, peer_messages.ANY_SITE):
-        raise InvalidError(
-            f"{data.name} already means {'any site' if data.name == peer_messages.ANY_SITE else 'this site'}"
-        )
-    if (ticket := parse_token(data.token)).fingerprint == context.process.fingerprint:
-        raise InvalidError("that token is this site's own", "the other site makes it, and this one adds it")
-    await context.leader.peers.add(Peer(data.name, ticket.token()), context.caller.user)
-    await context.leader.peers.refresh([data.name])
-    return await _view(context.leader.peers.named(data.name))
+    invitations.check_peer_name(context, data.name)
+    peer, peers = invitations.parse_peer(context, data.name, data.token), context.leader.peers
+    if data.lend:
+        notes = await invitations.accept(context, peer, data.lend)
+    else:
+        pong = await context.leader.peers.add(peer, context.caller.user)
+        unanswered = pong.invited and not (peers.stored(peer.name) or peer).lent
+        notes = [
+            f"this is an invitation: repeat the command with --lend to let {peer.name} borrow here"
+        ] * unanswered
+    await peers.refresh([data.name])
+    return replace(await _view(context, peers.named(data.name)), notes=notes)
+
+
+@post("/peers/answer", status_code=200)
+async def answer_invitation(context: RequestContext, data: InvitationAnswer) -> Count:
+    """Answer the caller's invitation with a token of the caller's site, which then becomes a peer."""
+    await invitations.take_answer(context, data.token)
+    return Count(1)
+
+
+@post("/peers/leave", status_code=200)
+async def leave(context: RequestContext, data: Departure) -> Count:
+    """Revoke the caller's own token. If an invitation made the caller's site a peer, remove that too."""
+    await invitations.let_leave(context)
+    return Count(1)
 
 
 @post("/peers/{name:str}/remove", status_code=200)
-async def remove_peer(context: RequestContext, name: str, data: Removal) -> Count:
-    """Remove a peer.
+async def remove_peer(context: RequestContext, name: str, data: Removal) -> RemovedPeer:
+    """Remove a peer, and revoke the tokens that it has by way of an invitation.
 
-    With `force`, this site's bookings at the peer end too. The count is the number of those bookings.
+    With `force`, the bookings and leases that either site has at the other end too.
     """
-    return Count(await context.leader.peers.remove(name, data.force, context.caller.user))
+    return await invitations.remove(context, name, data.force)
 
 
 @post("/sites/offers", status_code=200)
@@ -182,5 +196,6 @@ def _lease(site: str, seen: peer_messages.SeenLease) -> LeaseView:
 
 routers = [
     auth.routes("peers", auth.USERS_AND_ADMINS, [list_peers, gather_offers, gather_leases]),
-    auth.routes("peers", auth.ADMINS, [add_peer, remove_peer]),
+    auth.routes("peers", auth.ADMINS, [list_introduced, invite_peer, add_peer, remove_peer]),
+    auth.routes("peers", [Role.PEER], [answer_invitation, leave]),
 ]

@@ -17,6 +17,7 @@ from dibs.model.protocol import peer_messages
 from dibs.model.protocol.peer_messages import Asked, PeerReply, PeerRequest, Refusal, Told, Version
 from dibs.model.text.escaping import printable
 from dibs.server.engine.watchers import TIMELINE
+from dibs.server.peers import introductions
 from dibs.server.peers.inbound.bookings import PeerBookings, Rights
 from dibs.server.peers.inbound.calendar_feed import Publisher
 from dibs.server.peers.inbound.jobs import PeerJobs
@@ -114,7 +115,7 @@ class PeerListener:
                 self._stop_stream(token)
                 return None
             case peer_messages.Ping():
-                return peer_messages.Pong(self._process.name)
+                return await self._pong(token, message)
             case peer_messages.Steps():
                 return await commit_loop.transact(lambda: self._take_steps(token, message))
             case peer_messages.ListOffers():
@@ -125,6 +126,15 @@ class PeerListener:
                 return await jobs.run(message)
             case peer_messages.ReadOutput():
                 return await jobs.output(message)
+
+    async def _pong(self, token_id: str, ping: peer_messages.Ping) -> peer_messages.Pong:
+        token = self._process.token_cache.tokens.get(token_id)
+        return peer_messages.Pong(
+            self._process.name,
+            self._commit_loop.settings.introduce_as,
+            await introductions.willing_peers(self._leader) if ping.introduce else None,
+            invited=bool(token and token.invited),
+        )
 
     def _take_steps(self, token: str, message: peer_messages.Steps) -> peer_messages.Standings:
         if (rights := self._rights(token)) is None:

@@ -6,7 +6,7 @@ import secrets
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Protocol, TypeVar
 
 from msgspec import Raw, ValidationError, convert, msgpack
@@ -32,6 +32,7 @@ T = TypeVar("T")
 
 ANSWER_S = 2.0
 _RESEND_S = 0.6
+_DIAL_BACK_S, _LEAVE_S = 45.0, 3.0
 _MIN_PAUSE_S, _MAX_PAUSE_S = 0.2, 10.0
 
 
@@ -51,6 +52,7 @@ class PeerConnection:
 
     def __init__(self, home: Home, peer: Peer) -> None:
         self.name = peer.name
+        self._home = home
         self.remote = Remote(home, peer.token)
         self.api = Connection(home, remote=self.remote)
         self.trouble: str | None = None
@@ -71,6 +73,27 @@ class PeerConnection:
                 f"that token is for a {quote_short(known['role'])}, not a peer",
                 "the other site makes one with dibs token create --role peer",
             )
+
+    async def answer_invitation(self, token: str) -> None:
+        """Gives the peer a token of this site's, and waits until the peer has connected with it."""
+        await self._call(requests.answer_invitation(token), _DIAL_BACK_S)
+
+    async def leave(self) -> None:
+        """Has the peer revoke this site's token, unless it has done so already."""
+        with suppress(NotAllowedError):
+            await self._call(requests.leave_peer(), _LEAVE_S)
+
+    async def _call(self, request: requests.ApiRequest[T], within_s: float) -> None:
+        def call() -> None:
+            with closing(Connection(self._home, remote=self.remote)) as api:
+                api.call(request.with_timeout(within_s))
+
+        try:
+            await asyncio.wait_for(in_thread(call), within_s)
+        except (TimeoutError, ValueError):
+            raise UnreachableError(f"{self.name} does not answer") from None
+        except DibsError as error:
+            raise type(error)(printable(error.message[:1000])) from None
 
     async def flush(self) -> None:
         await self._bus.flush()

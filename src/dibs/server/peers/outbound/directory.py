@@ -24,6 +24,10 @@ class Contact:
     copy: CalendarCache
     task: asyncio.Task[None]
 
+    @property
+    def fingerprint(self) -> str:
+        return self.connection.remote.ticket.fingerprint.hex()
+
     def close(self) -> None:
         self.copy.close()
         self.task.cancel()

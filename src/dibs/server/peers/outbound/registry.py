@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
 from dibs.model.access.audit import AuditEntry
+from dibs.model.access.tokens import parse_token
 from dibs.model.errors import BusyError, InvalidError, NotFoundError, nearest
 from dibs.model.multi_site import Peer
 from dibs.model.protocol.peer_messages import PeerCalendar, Ping, Pong, Refusal, Standings, Steps, Told
@@ -52,6 +54,16 @@ class _PeerEvents:
     def on_revoked(self) -> None:
         note = f"{self.name} has revoked this site's token"
         self.commit_loop.post(partial(self.coordinator.abandon_peer, self.name, note))
+
+
+async def _greet(contact: Contact, must_invite: bool) -> Pong:
+    pong = await contact.connection.ask(Ping(), Pong, _JOIN_S)
+    if must_invite and not pong.invited:
+        raise InvalidError(
+            f"that token is not an invitation, so {contact.connection.name} would take no token in return",
+            "leave out --lend, or ask for a token from dibs peer invite, which version 0.1.0 lacks",
+        )
+    return pong
 
 
 class Peers:
@@ -113,57 +125,77 @@ class Peers:
             raise NotFoundError(f"there is no site {quote_short(name)}", hint)
         return self.contacts[name]
 
-    async def add(self, peer: Peer, actor: str) -> None:
-        """Connects to a new peer, and stores it only once it has answered."""
-        connection, peer_table = self._new_connection(peer), self._commit_loop.store.peers
+    def stored(self, name: str) -> Peer | None:
+        return next((peer for peer in self._commit_loop.store.peers.peers() if peer.name == name), None)
+
+    async def add(
+        self, peer: Peer, actor: str, must_invite: bool = False, check: Callable[[], None] = lambda: None
+    ) -> Pong:
+        """Connects to a new peer, and stores it only once it has answered. A repeat changes nothing.
+
+        A peer that answers the same invitation again may replace its token. `check` can refuse in the step.
+        """
+        if (known := self.stored(peer.name)) and known.token == peer.token:
+            return await _greet(self.named(peer.name), must_invite)
+        connection = self._new_connection(peer)
         await connection.check_role()
         await connection.find_servers()
         contact = self._connect(connection)
 
         def step() -> None:
-            for name, other in self.contacts.items():
-                if other.connection.remote.ticket.fingerprint == connection.remote.ticket.fingerprint:
+            check()
+            known = self.stored(peer.name)
+            renewed = known and peer.lent and known.lent == peer.lent
+            for other in self._commit_loop.store.peers.peers():
+                same_site = parse_token(other.token).fingerprint.hex() == contact.fingerprint
+                if same_site and not (renewed and other == known):
                     raise InvalidError(
-                        f"that site is already the peer {name}", f"dibs peer remove {name} removes it"
+                        f"that site is already the peer {other.name}",
+                        f"dibs peer remove {other.name} removes it",
                     )
-            if any(known.name == peer.name for known in peer_table.peers()):
-                raise InvalidError(f"there is already a peer {peer.name}")
-            peer_table.put_peer(peer)
+                if other == known and not same_site:
+                    raise InvalidError(f"there is already a peer {peer.name}")
+            if renewed:
+                self.coordinator.abandon_peer(peer.name, f"{peer.name} has replaced this site's token")
+            self._commit_loop.store.peers.put_peer(peer)
             self._audit(actor, "peer.add", peer.name, f"at {connection.remote.addresses[0]}")
 
         try:
-            await connection.ask(Ping(), Pong, _JOIN_S)
+            pong = await _greet(contact, must_invite)
             await self._commit_loop.transact(step)
         except BaseException:
             contact.close()
             raise
+        if replaced := self.contacts.get(peer.name):
+            replaced.close()
         self.contacts[peer.name] = contact
+        return pong
 
-    async def remove(self, name: str, force: bool, actor: str) -> int:
-        """Removes a peer, and returns the number of this site's bookings there that ended as a result."""
-        contact, peer_table = self.named(name), self._commit_loop.store.peers
+    def forget(self, name: str, force: bool, actor: str) -> int:
+        """Removes a peer, and counts this site's bookings and leases there that end as a result.
 
-        def step() -> int:
-            parts = [
-                part
-                for multi_site in peer_table.live_multi_site_bookings()
-                for part in multi_site.parts
-                if part.site == name
-            ]
-            if (held := sum(not (part.over and part.answered) for part in parts)) and not force:
-                raise BusyError(
-                    f"this site has {plural(held, 'booking')} at {name}", "cancel them, or use --force"
-                )
-            self.coordinator.abandon_peer(name, f"{name} has been removed as a peer")
-            peer_table.delete_peer(name)
-            self._audit(actor, "peer.remove", name, f"{plural(held, 'booking')} ended" if held else "")
-            return held
+        Call it inside a step, and `disconnect` after the commit.
+        """
+        kinds = Counter(
+            "lease" if multi_site.is_lease else "booking"
+            for multi_site in self._commit_loop.store.peers.live_multi_site_bookings()
+            for part in multi_site.parts
+            if part.site == name and not (part.over and part.answered)
+        )
+        held = " and ".join(plural(count, kind) for kind, count in kinds.items())
+        if held and not force:
+            raise BusyError(f"this site has {held} at {name}", "cancel or release them, or use --force")
+        self.coordinator.abandon_peer(name, f"{name} has been removed as a peer")
+        self._commit_loop.store.peers.delete_peer(name)
+        self._audit(actor, "peer.remove", name, held and f"{held} ended")
+        return kinds.total()
 
-        held = await self._commit_loop.transact(step)
-        self.contacts.pop(name, None)
+    async def disconnect(self, name: str) -> "PeerConnection | None":
+        if (contact := self.contacts.pop(name, None)) is None:
+            return None
         await contact.connection.flush()
         contact.close()
-        return held
+        return contact.connection
 
     def _audit(self, actor: str, action: str, name: str, detail: str) -> None:
         self._commit_loop.audit(AuditEntry(self._commit_loop.now, actor, action, name, None, detail))
