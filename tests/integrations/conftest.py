@@ -1,7 +1,9 @@
+from contextlib import closing
+
 import pytest
 
 from tests.support.fleet import Fleet
-from tests.support.namespaces import Namespace
+from tests.support.namespaces import Accounts, Namespace
 from tests.support.requirements import program
 from tests.support.slurm import Slurm
 
@@ -33,6 +35,21 @@ def twins(twins_of_session):
     yield twins_of_session
     client = twins_of_session.client
     client.wait([job.cancel() for job in client.jobs()])
+
+
+@pytest.fixture
+def member(way):
+    """Ada's own account and a folder that all can use, at a site whose worker runs her jobs in that `way`."""
+    program("bwrap")
+    with closing(Accounts()) as accounts, closing(Fleet(accounts.folder)) as fleet:
+        fleet.server()
+        owner = "root" if way == "root" else "svc"
+        worker, ada = (fleet.home(f"{name}/state", accounts.prefix(name)) for name in (owner, "ada"))
+        fleet.worker("w", *["--shared"] * (way == "shared"), cpu=2, site=worker)
+        ada.dibs("login", fleet.token("user", "ada"))
+        if way == "attached":
+            ada.dibs("worker", "attach")
+        yield ada, accounts.common
 
 
 @pytest.fixture(scope="module")

@@ -12,10 +12,8 @@ from dibs.client.http import requests
 from dibs.integrations.sbatch import launcher
 from dibs.integrations.sbatch.job import submission
 from tests.support import manual
-from tests.support.fleet import Fleet
 from tests.support.live_site import DIBS, alive, gate, pid_in, until
-from tests.support.namespaces import Accounts
-from tests.support.requirements import program, root
+from tests.support.requirements import root
 
 DIBS_ON_PATH = f"PATH={Path(DIBS).parent}:{os.environ['PATH']}"
 
@@ -332,26 +330,13 @@ def test_a_missing_folder_suggests_a_snapshot(twins):
 
 
 @pytest.mark.parametrize(("way", "runs_as"), [("root", "ada"), ("attached", "ada"), ("shared", "svc")])
-def test_a_script_runs_in_each_way_that_a_job_can(way, runs_as):
-    program("bwrap")
-    accounts = Accounts()
-    fleet = Fleet(accounts.folder)
-    try:
-        fleet.server()
-        owner = "root" if way == "root" else "svc"
-        worker, ada = (fleet.home(f"{name}/state", accounts.prefix(name)) for name in (owner, "ada"))
-        fleet.worker("w", *["--shared"] * (way == "shared"), cpu=2, site=worker)
-        ada.dibs("login", fleet.token("user", "ada"))
-        if way == "attached":
-            ada.dibs("worker", "attach")
-        script("-n2 -o %u.out", "srun id -un; scontrol show hostnames a[1-2]", accounts.common / "job.sh")
-        job = ada.submit("--sbatch", "job.sh")
-        ada.dibs("wait", job)
-        expected = f"{runs_as}\n{runs_as}\na1\na2\n"
-        assert ada.dibs("logs", job).stdout == (accounts.common / f"{runs_as}.out").read_text() == expected
-    finally:
-        fleet.close()
-        accounts.close()
+def test_a_script_runs_in_each_way_that_a_job_can(member, runs_as):
+    ada, common = member
+    script("-n2 -o %u.out", "srun id -un; scontrol show hostnames a[1-2]", common / "job.sh")
+    job = ada.submit("--sbatch", "job.sh")
+    ada.dibs("wait", job)
+    expected = f"{runs_as}\n{runs_as}\na1\na2\n"
+    assert ada.dibs("logs", job).stdout == (common / f"{runs_as}.out").read_text() == expected
 
 
 def test_a_script_is_told_of_its_workers_python(twins):

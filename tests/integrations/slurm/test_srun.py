@@ -12,10 +12,7 @@ import pytest
 from dibs.integrations.sbatch import launcher
 from dibs.integrations.slurm import main, options, srun
 from dibs.system import slurm_launchers
-from tests.support.fleet import Fleet
 from tests.support.live_site import alive, gate, pid_in, until
-from tests.support.namespaces import Accounts
-from tests.support.requirements import program
 from tests.support.terminal import Terminal
 
 
@@ -235,19 +232,8 @@ def test_scancel_signals_the_tasks_of_a_step_in_salloc(on_path):
 
 @pytest.mark.soak
 @pytest.mark.parametrize(("way", "runs_as"), [("root", "ada"), ("shared", "svc")])
-def test_salloc_and_srun_work_for_another_account_and_in_a_sandbox(way, runs_as):
-    program("bwrap")
-    accounts = Accounts()
-    fleet = Fleet(accounts.folder)
-    try:
-        fleet.server()
-        owner = "root" if way == "root" else "svc"
-        worker, ada = (fleet.home(f"{name}/state", accounts.prefix(name)) for name in (owner, "ada"))
-        fleet.worker("w", *["--shared"] * (way == "shared"), cpu=2, site=worker)
-        ada.dibs("login", fleet.token("user", "ada"))
-        slurm_launchers.write(str(accounts.common), ["salloc", "srun"])
-        line = shlex.join([*ada.prefix, "bash", "-c", "./salloc -Q -n2 ./srun id -un && ./srun -n2 id -un"])
-        assert finish(start(line, env=os.environ | ada.env)) == (0, f"{runs_as}\n" * 4, "")
-    finally:
-        fleet.close()
-        accounts.close()
+def test_salloc_and_srun_work_for_another_account_and_in_a_sandbox(member, runs_as):
+    ada, common = member
+    slurm_launchers.write(str(common), ["salloc", "srun"])
+    line = shlex.join([*ada.prefix, "bash", "-c", "./salloc -Q -n2 ./srun id -un && ./srun -n2 id -un"])
+    assert finish(start(line, env=os.environ | ada.env)) == (0, f"{runs_as}\n" * 4, "")
