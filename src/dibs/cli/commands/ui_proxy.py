@@ -157,5 +157,5 @@ def _is_asset(scope: Any) -> bool:
     The request is forwarded with the user's permissions, so nothing in its path may lead out of the pages'
     folder.
     """
-    plain = re.fullmatch(rb"/|(/[a-z]+)+\.[a-z]+", scope["raw_path"])
+    plain = re.fullmatch(rb"/|(/[a-z0-9]+)+\.[a-z]+", scope["raw_path"])
     return bool(plain) and scope["method"] == "GET" and assets.covers(scope["path"])

@@ -4,7 +4,6 @@ import re
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from string import ascii_lowercase
 from typing import Any
 
 from dibs.model.errors import NotFoundError
@@ -28,8 +27,7 @@ def _files() -> dict[str, tuple[dict[str, str], bytes]]:
     folder, files = Path(__file__).with_name("pages"), {}
     bodies = {file: file.read_bytes() for file in sorted(folder.rglob("*")) if file.suffix in _TYPES}
     _join_styles(folder, bodies)
-    digest = sha256(b"".join(bodies.values())).digest()
-    version = "".join(ascii_lowercase[byte % 26] for byte in digest[:12])  # `dibs ui` admits only letters.
+    version = sha256(b"".join(bodies.values())).hexdigest()[:16]
     for file, body in bodies.items():
         headers = {"content-type": f"{_TYPES[file.suffix]}; charset=utf-8", "etag": f'"{version}"'}
         checked, name = headers | {"cache-control": "no-cache"}, file.relative_to(folder)
