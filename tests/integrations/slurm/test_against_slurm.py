@@ -26,6 +26,7 @@ squeue -j {a-long-name}_3 -o '%i %K %F'
 squeue -w node2 -O Name,State:.12,NumNodes:|,NumCPUs:6x,TimeLimit:0
 squeue --me -j{running} -O Name,UserName,NodeList,MinMemory,ReasonList,RestartCnt,StateCompact,cpus-per-task
 squeue -j 9999
+squeue -h -S i -u no-such-user,root -o %j
 squeue -j 9998,9999
 sinfo -o '%.5a %.6D %.6t %N'
 sinfo -o '%N|%c|%m|%C|%F|%A'
@@ -41,6 +42,7 @@ scontrol show node none
 scontrol hold 9999
 scontrol requeue {follower}
 scancel 9999
+scancel -u no-such-user
 scancel
 """
 KEYS = """JobName JobState Reason Restarts BatchFlag ExitCode TimeLimit NodeList BatchHost NumCPUs NumTasks

@@ -8,14 +8,16 @@ import time
 from collections import defaultdict
 from datetime import datetime
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 import dibs
 from dibs.client.http.connection import Connection
 from dibs.integrations.sbatch import times
-from dibs.integrations.slurm.listing import units
+from dibs.integrations.slurm.listing import jobs, units
 from dibs.integrations.slurm.listing.jobs import SlurmJob
+from dibs.integrations.slurm.main import run
 from dibs.model import limits
 from tests.support.live_site import gate, until
 
@@ -286,3 +288,13 @@ def test_units():
     assert [units.size(n << 20) for n in (0, 100, 1536, 2048, 4000)] == ["0", "100M", "1.50G", "2G", "4000M"]
     assert [units.short_duration(s) for s in (5, 3600, 90000)] == ["0:05", "1:00:00", "1-01:00:00"]
     assert [units.cpu_duration(s) for s in (0, 61.5)] == ["00:00:00", "01:01.500"]
+
+
+def test_a_mistyped_user_is_named(shared, command, capsys, monkeypatch):
+    owner = shared.sh("true").wait().info["user"]
+    assert "Invalid user id: rot" in command(shared, "sacct -u rot", 1)
+    assert "Invalid user name: rot" in command(shared, "scancel -u rot", 1)
+    monkeypatch.setattr(jobs, "account_of", lambda name: None)  # A site's user needs no account here.
+    with patch.dict(os.environ, shared.env):
+        assert run("squeue", ["-h", "-u", f"rot,{owner}"]) == 0
+    assert capsys.readouterr().err == "squeue: error: Invalid user: rot\n"

@@ -232,7 +232,9 @@ def _find(named: list[ids.SlurmId] | None, options: dict[str, str]) -> list[Slur
         )
     users = jobs.user_names(options.get("user", ""))
     own = not (users or named is not None or "allusers" in options)
-    found = jobs.narrow(jobs.fetch(site.connect(), named, start, users, own), options)
+    if unknown := jobs.unknown_users(connection := site.connect(), users):
+        raise InvalidError(f"Invalid user id: {unknown[0][:80]}")
+    found = jobs.narrow(jobs.fetch(connection, named, start, users, own), options)
     # A time is given in whole seconds, and the server's clock may be a little ahead.
     last = float("inf") if end is None or end >= int(now) else end + 1
     return [

@@ -86,6 +86,8 @@ def _choose(
     Unless ids or a user are named, only one's own jobs are chosen.
     """
     state, users = _only_state(options), jobs.user_names(options.get("user", ""))
+    if unknown := jobs.unknown_users(connection, users):
+        raise InvalidError(f"Invalid user name: {unknown[0][:80]}")
     own = "me" in options or not (named or users)
     live = jobs.fetch(connection, named or None, None, users, own)
     found = [job for job in jobs.narrow(live, options, lists=False) if state in ("", job.state)]

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from dibs.client.http.connection import Connection
-from dibs.integrations.slurm import ids, site, states
+from dibs.integrations.slurm import console, ids, site, states
 from dibs.integrations.slurm.listing import columns, jobs, units
 from dibs.integrations.slurm.listing.columns import Field, Layout
 from dibs.integrations.slurm.listing.jobs import SlurmJob
@@ -146,6 +146,8 @@ def main(argv: list[str]) -> int:
     named = [ids.parse(one) for one in comma_list("".join(operands) or options.get("jobs", ""))]
     wanted = states.parse(options.get("states", "")) or ({"PENDING"} if "start" in options else states.LIVE)
     connection = site.connect()
+    for name in jobs.unknown_users(connection, jobs.user_names(options.get("user", ""))):
+        console.error(InvalidError(f"Invalid user: {name[:80]}"))  # Slurm's goes on, and exits with 0.
 
     def show() -> None:
         found = [

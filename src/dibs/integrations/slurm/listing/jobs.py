@@ -84,6 +84,16 @@ def user_names(text: str) -> set[str]:
     return names
 
 
+def unknown_users(connection: Connection, names: Iterable[str]) -> list[str]:
+    """Picks the names that are neither accounts of this machine nor owners of a job at the site."""
+
+    def has_jobs(name: str) -> bool:
+        request = requests.jobs(True, None, name, None)
+        return any(connection.list_jobs(request._replace(query={**(request.query or {}), "limit": 1})))
+
+    return [name for name in sorted(names) if not (name.isdigit() or account_of(name) or has_jobs(name))]
+
+
 def check_cluster(options: Mapping[str, str]) -> None:
     if others := set(comma_list(options.get("clusters", ""))) - {CLUSTER, "all"}:
         raise InvalidError(f"there is no cluster {quote_short(min(others))}", f"the only one is {CLUSTER}")
