@@ -123,6 +123,9 @@ class JobOptions(CommonOptions, total=False):
     separator: str | None
     max_running: int | None
     prepare: str | None
+    prepare_cpu: Amount
+    prepare_mem: str | None
+    prepare_resource: Mapping[str, Amount] | None
     input: Path | Iterable[Path] | None
     output: Path | Iterable[Path] | None
     snapshot: bool

@@ -29,7 +29,7 @@ def _check_capacity(core: Scheduler) -> None:
         free = dict(worker.total)
         for run in worker.runs.values():
             take(free, worker.taken_by(run))
-            assert (run.task_range.state is State.RUNNING or run.attempt.key in worker.host.staged) and (
+            assert (run.task_range.state is State.RUNNING or run.runs_step) and (
                 run.is_claim or core.runs.by_range[run.task_range] is run
             )
         assert free == worker.free, f"{worker.name} has lost count of its capacity"

@@ -183,6 +183,8 @@ _NEVER_REUSED = _NOT_FOR_FUNCTIONS._replace(with_cache=False)
 """Running the job is the point, so an earlier run cannot stand in for it."""
 _AT_THIS_SITE = _NEVER_REUSED._replace(at_peers=AtPeers.REFUSED)
 """The option ties the run to its user's terminal or files, which neither a peer nor an earlier run has."""
+_OF_THE_STEP = _NOT_FOR_FUNCTIONS._replace(at_peers=AtPeers.REFUSED)
+"""The option says what the prepare step holds, which a peer is not told."""
 _READING = _NOT_FOR_FUNCTIONS
 """The option says how a file is read. What was read counts in its place."""
 
@@ -276,7 +278,13 @@ OPTIONS = (
 
     # Files and containers
     Option("prepare", Form.TEXT, _PREPARED, "SHELL",
-           "Run this shell command before each task, without holding CPUs or GPUs.", _SCHEDULING, "prepares"),
+           "Run this shell command before each task, without holding its needs.", _SCHEDULING, "prepares"),
+    Option("prepare_cpu", Form.VALUE, _OF_THE_STEP, "N",
+           "CPUs to reserve while --prepare runs.  [default: 1 if the step has other needs]"),
+    Option("prepare_mem", Form.VALUE, _OF_THE_STEP, "SIZE",
+           "Memory to reserve while --prepare runs. A step that uses more is killed."),
+    Option("prepare_resource", Form.AMOUNTS, _OF_THE_STEP, "NAME=N",
+           "Reserve an amount of a named resource while --prepare runs. Repeatable."),
     Option("input", Form.PATHS, _PREPARED, "PATH",
            "Copy this file or folder into the task's private folder. Repeatable.", _SCHEDULING, "prepares"),
     Option("snapshot", Form.SWITCH, _PREPARED, "",

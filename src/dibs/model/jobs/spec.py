@@ -76,6 +76,9 @@ class JobSpec(Needs, kw_only=True):
 
     kind: str | None = None
     prepare: str | None = None
+    prepare_cpu: Quantity | None = None
+    prepare_mem: Quantity | None = None
+    prepare_resource: dict[str, Quantity] = field(default_factory=dict)
     input: list[str] = field(default_factory=list)
     input_tree: str | None = None
     """The digest of a tree, sent beforehand, that holds the inputs of all the job's tasks."""

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from dibs.config.settings import JobKind, Settings
 from dibs.model import labels, limits
 from dibs.model.errors import InvalidError, error_context, nearest
-from dibs.model.jobs import batch_runtime, grids, ids, options, placeholders
+from dibs.model.jobs import batch_runtime, grids, ids, options, placeholders, prepare_needs
 from dibs.model.jobs.options import Destination, flag
 from dibs.model.jobs.program import LOCALISED, Item, Program
 from dibs.model.jobs.spec import JobSpec
@@ -257,10 +257,29 @@ def _scheduling_spec(
         user=user,
         shape=needed,
         prepares=any(getattr(spec, name) for name in _PREPARED) and _nodes(spec) == 1,
+        prepare_shape=_prepare_shape(spec, user, settings),
         claim=_claim(spec),
         keepalive_ms=_keepalive(spec, settings),
         **values,
     )
+
+
+def _prepare_shape(spec: JobSpec, user: str, settings: Settings) -> Shape | None:
+    """Works out what the prepare step holds, if the job or its kind gives the step any needs."""
+    own, of_kind = prepare_needs.step_needs(spec), None
+    if own and spec.prepare is None:
+        raise InvalidError("--prepare-cpu, --prepare-mem and --prepare-resource go with --prepare")
+    if own and _nodes(spec) > 1:
+        raise InvalidError(
+            "the prepare step of a job with --nodes cannot have needs of its own",
+            "it holds those of its rank",
+        )
+    if not (own or of_kind) or spec.prepare is None or _nodes(spec) > 1:
+        return None
+    with error_context("for its prepare step"):
+        check_units(own or Needs(), settings)
+        base = shape(of_kind or Needs(), user, settings, bool(spec.lease or spec.booking))
+        return parse_shape(own or Needs(), base)
 
 
 def _nodes(spec: JobSpec) -> int:
