@@ -11,6 +11,7 @@ from dibs.config.smtp import SmtpSettings, parse_smtp
 from dibs.model import limits
 from dibs.model.access.tokens import split_address
 from dibs.model.errors import InvalidError, error_context
+from dibs.model.jobs.prepare_needs import step_needs
 from dibs.model.labels import check_labels
 from dibs.model.partitions import Partitions, parse_partitions
 from dibs.model.policy import MAX_GRACE, TIME_LIMITS, Policy, QueueLimits, Strategy, policy_named
@@ -93,6 +94,7 @@ class JobKind(Struct, frozen=True):
     needs: Needs
     priority: int | None
     capped: bool
+    prepare_needs: Needs | None
     selector: str | None
 
 
@@ -140,6 +142,9 @@ class Settings(Struct, frozen=True):
 class _RawKind(Needs, kw_only=True):
     priority: Quantity | None = None
     max_per_worker: Quantity | None = None
+    prepare_cpu: Quantity | None = None
+    prepare_mem: Quantity | None = None
+    prepare_resource: dict[str, Quantity] = field(default_factory=dict)
     selector: str | None = None
 
 
@@ -392,13 +397,15 @@ def _parse_kinds(tables: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, Job
             table |= {key: [table[key]] for key in ("require", "prefer") if isinstance(table.get(key), str)}
             raw = convert(table, _RawKind)
             parse_shape(raw)
+            with error_context("for the prepare step"):
+                parse_shape((of_step := step_needs(raw)) or Needs())
             with error_context("priority"):
                 most = limits.PRIORITY
                 priority = None if raw.priority is None else parse_int(raw.priority, -most, most)
             if raw.max_per_worker is not None:
                 with error_context("max_per_worker"):
                     caps.append((KIND + name, parse_int(raw.max_per_worker, 1)))
-        kinds[name] = JobKind(raw, priority, raw.max_per_worker is not None, raw.selector)
+        kinds[name] = JobKind(raw, priority, raw.max_per_worker is not None, of_step, raw.selector)
     return kinds, tuple(caps)
 
 

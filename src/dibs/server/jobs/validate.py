@@ -257,16 +257,16 @@ def _scheduling_spec(
         user=user,
         shape=needed,
         prepares=any(getattr(spec, name) for name in _PREPARED) and _nodes(spec) == 1,
-        prepare_shape=_prepare_shape(spec, user, settings),
+        prepare_shape=_prepare_shape(spec, kind, user, settings),
         claim=_claim(spec),
         keepalive_ms=_keepalive(spec, settings),
         **values,
     )
 
 
-def _prepare_shape(spec: JobSpec, user: str, settings: Settings) -> Shape | None:
+def _prepare_shape(spec: JobSpec, kind: JobKind | None, user: str, settings: Settings) -> Shape | None:
     """Works out what the prepare step holds, if the job or its kind gives the step any needs."""
-    own, of_kind = prepare_needs.step_needs(spec), None
+    own, of_kind = prepare_needs.step_needs(spec), kind.prepare_needs if kind else None
     if own and spec.prepare is None:
         raise InvalidError("--prepare-cpu, --prepare-mem and --prepare-resource go with --prepare")
     if own and _nodes(spec) > 1:
