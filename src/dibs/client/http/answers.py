@@ -282,9 +282,18 @@ class TaskRowPageJson(PageJson):
     rows: list[TaskRowJson]
 
 
+class SimilarJobJson(TypedDict):
+    like: str
+    id: str
+    name: str
+    command: list[str]
+
+
 class SubmittedJson(TypedDict):
     jobs: dict[str, JobJson]
     notes: list[str]
+    similar: NotRequired[dict[str, SimilarJobJson]]
+    """The request moves these into `jobs` before its caller sees the answer."""
 
 
 class PreviewJson(TypedDict):

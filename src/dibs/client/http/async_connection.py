@@ -126,7 +126,7 @@ class AsyncConnection:
                 if not failover.should_retry(error):
                     raise
         answer: T = response.json()
-        return answer
+        return request.expand(answer) if request.expand else answer
 
     async def list_jobs(self, request: ApiRequest[JobPageJson]) -> list[JobJson]:
         page = await self.call(request)

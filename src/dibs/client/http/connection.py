@@ -150,7 +150,7 @@ class Connection:
                 self.close()
         if self.on_notices and response.getheader("dibs-notices"):
             self.on_notices()
-        return answer
+        return request.expand(answer) if request.expand else answer
 
     def pages(self, request: ApiRequest[Page]) -> Iterator[Page]:
         """Yields every page of a list. A page is fetched only when the one before it has been used."""

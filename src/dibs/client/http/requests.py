@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import os
 from binascii import a2b_base64, b2a_base64
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -45,6 +45,8 @@ class ApiRequest(NamedTuple, Generic[T]):
     """Whether sending the request twice has the same effect as sending it once."""
     upload: tuple[int, Iterable[bytes]] | None = None
     """The size and the blocks of a file, which is sent in place of a body."""
+    expand: Callable[[Any], Any] | None = None
+    """Turns a compact answer into the one that the caller gets."""
 
     def with_timeout(self, timeout_s: float | None) -> ApiRequest[T]:
         return self._replace(timeout_s=timeout_s)
@@ -121,7 +123,28 @@ def submit(spec: Json) -> ApiRequest[answers.JobJson]:
 
 
 def submit_workflow(workflow: Json) -> ApiRequest[answers.SubmittedJson]:
-    return ApiRequest("POST", "/workflows", body=workflow)
+    def expand(answer: Json) -> Json:
+        if similar := answer.pop("similar", None):
+            jobs = answer["jobs"] | _in_full(similar, answer["jobs"])
+            answer["jobs"] = {step: jobs[step] for step in workflow["steps"]}
+        return answer
+
+    return ApiRequest("POST", "/workflows", {"compact": "true"}, workflow, expand=expand)
+
+
+def _in_full(similar: Mapping[str, Json], jobs: Mapping[str, Json]) -> dict[str, Json]:
+    """Gives each job the fields of the job that it is like. No two jobs share a list or a dict."""
+    nested = {
+        like: [(name, value.copy) for name, value in jobs[like].items() if isinstance(value, list | dict)]
+        for like in {own["like"] for own in similar.values()}
+    }
+    full = {}
+    for step, own in similar.items():
+        job = full[step] = jobs[like := own.pop("like")].copy()
+        for name, copy in nested[like]:
+            job[name] = copy()
+        job.update(own)
+    return full
 
 
 def preview(workflow: Json) -> ApiRequest[list[answers.PreviewJson]]:

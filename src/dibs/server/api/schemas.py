@@ -5,7 +5,7 @@ Times are RFC 3339 in UTC, sizes are in bytes, and CPU is in cores.
 
 from typing import Annotated
 
-from msgspec import Meta, Struct, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from dibs.model.jobs.marks import MarkKind
 from dibs.model.jobs.spec import TerminalSize
@@ -234,9 +234,20 @@ class JobPage(Struct):
     """On the first page of a listing that leaves actions out, the builds whose actions have not ended."""
 
 
+class SimilarJob(Struct, gc=False):
+    """A new job whose other fields are those of the job of the step `like`."""
+
+    like: str
+    id: str
+    name: str
+    command: list[str]
+
+
 class Submitted(Struct):
     jobs: dict[str, JobView]
     notes: list[str] = field(default_factory=list)
+    similar: dict[str, SimilarJob] | UnsetType = UNSET
+    """The steps that a `compact` answer leaves out of `jobs`."""
 
 
 class Preview(Struct):

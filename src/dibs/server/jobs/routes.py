@@ -8,6 +8,8 @@ from typing import Annotated, Literal
 from litestar import get, patch, post
 from litestar.params import Parameter
 from litestar.response import Stream
+from msgspec import UNSET
+from msgspec.structs import replace
 
 from dibs.core import events
 from dibs.core.events import Target
@@ -34,6 +36,7 @@ from dibs.server.api.schemas import (
     JobView,
     Preview,
     Retry,
+    SimilarJob,
     Submitted,
     Update,
     WhyView,
@@ -62,7 +65,7 @@ Position = Annotated[int, Parameter(ge=0, le=2**62)]
 Limit = Annotated[int, Parameter(ge=1, le=limits.PAGE)]
 States = Annotated[list[State] | None, Parameter(query="state")]
 
-_PREVIEW_TASKS = 10
+_PREVIEW_TASKS = _JOBS_WITH_NOTES = 10
 _RECALL_S = _STATS_SHOWN = 100
 _REUSE_S = 2.0
 
@@ -104,7 +107,7 @@ def _denied_limits(context: RequestContext, validated: ValidatedJob) -> list[str
     return []
 
 
-async def _submit(context: RequestContext, workflow: Workflow) -> Submitted:
+async def _submit(context: RequestContext, workflow: Workflow, compact: bool = False) -> Submitted:
     commit_loop = context.commit_loop
     steps = await validated_in_turns(commit_loop, context.caller, workflow)
     disk_reserve.check(context.process)
@@ -118,17 +121,24 @@ async def _submit(context: RequestContext, workflow: Workflow) -> Submitted:
         context, {ids[step] for step, validated in steps.items() if validated.scheduling.cache}
     )
     views = _views(context)
-    jobs, unfilled = {}, list[str]()
+    jobs, similar, unfilled = dict[str, JobView](), dict[str, SimilarJob](), list[str]()
     async for step in paced(workflow.steps):
         job, one = ids[step], steps[step]
-        jobs[step] = (
-            views.submitted(job, one) if submission.is_new(step) else views.one(Target(job), full=False)
+        view = (
+            views.submitted(step, job, one) if submission.is_new(step) else views.one(Target(job), full=False)
         )
+        if isinstance(view, JobView):
+            jobs[step] = view
+        elif compact and len(jobs) >= _JOBS_WITH_NOTES:
+            similar[step] = view
+        else:
+            jobs[step] = replace(jobs[view.like], id=view.id, name=view.name, command=view.command)
         unfilled += placeholder_notes.unfilled(one.spec, one.program)
     notes += list(dict.fromkeys(unfilled))[:20]
     notes += list(dict.fromkeys(note for validated in steps.values() for note in validated.notes))[:10]
     notes += _denied_limits(context, next(iter(steps.values())))
-    return Submitted(jobs, notes + [note for job in list(jobs.values())[:10] for note in views.notes(job)])
+    notes += [note for job in list(jobs.values())[:_JOBS_WITH_NOTES] for note in views.notes(job)]
+    return Submitted(jobs, notes, similar or UNSET)
 
 
 @post("/jobs")
@@ -143,12 +153,13 @@ async def submit(context: RequestContext, data: JobSpec) -> JobView:
 
 
 @post("/workflows")
-async def submit_workflow(context: RequestContext, data: Workflow) -> Submitted:
+async def submit_workflow(context: RequestContext, data: Workflow, compact: bool = False) -> Submitted:
     """Submit a workflow.
 
-    Either every step is queued, or none is.
+    Either every step is queued, or none is. With `compact`, a job that differs from an earlier step's only in
+    its id, name and command may be listed in `similar` instead of `jobs`.
     """
-    return await _submit(context, data)
+    return await _submit(context, data, compact)
 
 
 @post("/workflows/preview", status_code=200)

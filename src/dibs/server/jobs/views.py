@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 
-from msgspec.structs import replace
-
 from dibs.core.events import Target
 from dibs.core.view import Why
 from dibs.model.errors import NotFoundError
@@ -30,6 +28,7 @@ from dibs.server.api.schemas import (
     MarkView,
     PastTask,
     Progress,
+    SimilarJob,
     WebhookView,
     WhyView,
 )
@@ -59,7 +58,7 @@ class JobViews:
         self._queries = commit_loop.store.queries
         self._now = max(commit_loop.now, clock.now())
         self._short_reasons: dict[tuple[SchedulingSpec, bool], str] = {}
-        self._models: dict[tuple[str, SchedulingSpec], JobView] = {}
+        self._models: dict[tuple[str, SchedulingSpec], str] = {}
 
     def _entry(self, job: int) -> JobEntry:
         if (entry := self._queries.job(job)) is None:
@@ -72,17 +71,17 @@ class JobViews:
             return self._job(entry, full)
         return self._view(entry, self._queries.task_range(target.job, target.position), target.position, full)
 
-    def submitted(self, job: int, validated: ValidatedJob) -> JobView:
-        """Describes a new job. One that merely waits behind a similar step is a copy of that step's view."""
+    def submitted(self, step: str, job: int, validated: ValidatedJob) -> JobView | SimilarJob:
+        """Describes a new job. One that merely waits behind a similar step refers to that step's view."""
         live, view = self._commit_loop.view.jobs.get(job), self._commit_loop.view
         if validated.model is None or live is None or live.after:
             return self.one(Target(job), full=False)
         one = live.task_ranges[0]
         if not one.in_lane or one.attempts or one.spec.max_running or view.is_head(one):
             return self.one(Target(job), full=False)
-        if (model := self._models.get(key := (validated.model, one.spec))) is None:
-            model = self._models[key] = self.one(Target(job), full=False)
-        return replace(model, id=str(job), name=validated.name, command=validated.program.argv(None))
+        if (like := self._models.setdefault((validated.model, one.spec), step)) == step:
+            return self.one(Target(job), full=False)
+        return SimilarJob(like, str(job), validated.name, validated.program.argv(None))
 
     async def jobs(self, wanted: JobFilter, cursor: int, newest: bool, limit: int) -> JobPage:
         """Returns a page of jobs, and lets the server do other work while it looks for them.

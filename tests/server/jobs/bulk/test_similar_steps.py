@@ -49,3 +49,24 @@ def test_what_is_a_steps_own_is_still_checked(shared, own, message):
     steps = {"a": {"command": ["true"]}, "b": {"command": ["true"]} | own}
     with pytest.raises(InvalidError, match=f"step 'b': {message}"):
         shared.client._connection.call(requests.submit_workflow({"steps": steps}))
+
+
+def test_a_compact_answer_is_small_and_the_client_makes_the_whole_of_it(shared):
+    waits = {"require": ["never=here"], "wait_for_worker": True}
+    steps = {f"s{n}": {"command": ["echo", str(n)], "priority": -(n % 2), **waits} for n in range(60)}
+    steps["s40"]["hold"] = True
+    call, request = shared.client._connection.call, requests.submit_workflow({"steps": steps})
+    jobs = call(request)["jobs"]
+    assert list(jobs) == list(steps) and jobs["s57"]["needs"] is not jobs["s59"]["needs"]
+    assert call(requests.describe(job["id"] for job in jobs.values())) == list(jobs.values())
+    compact = call(request._replace(expand=None))
+    assert list(compact["jobs"]) == [*list(steps)[:10], "s40"] and len(compact["similar"]) == 49
+    whole = shared.http().post("/v1/workflows", json={"steps": steps}).json()
+    assert list(whole) == ["jobs", "notes"] and list(whole["jobs"]) == list(steps)
+    shared.client.cancel(
+        [
+            job["id"]
+            for some in (jobs, whole["jobs"], compact["jobs"], compact["similar"])
+            for job in some.values()
+        ]
+    )
