@@ -67,6 +67,7 @@ PEER_REPLY_BYTES = 64 * 2**20
 BUILD_MESSAGE_BYTES = 16 * 2**20
 BUILD_BATCH_BYTES = 3 * 2**20
 """With the digests beside it, a batch stays within the 4 MiB that a gRPC client accepts by default."""
+BUILD_BATCH_BLOBS = 50_000
 BUILD_READ_BYTES = 128 * 2**20
 BUILD_UPLOADS = 64
 BUILD_UPLOAD_IDLE_S = 300

@@ -35,11 +35,6 @@ def test_a_missing_extra_or_a_taken_port_is_named(monkeypatch):
         check(remote_execution="127.0.0.1:0")
 
 
-def test_a_site_that_serves_no_builds_says_so(shared):
-    answer = shared.http().post("/v1/remote-execution/access").json()
-    assert "--remote-execution" in answer["hint"]
-
-
 @pytest.mark.soak
 def test_a_personal_servers_lines_and_cache_outlast_a_crash_until_the_token_is_revoked(cold):
     lines = cold.start(*BUILDS).dibs("bazelrc").stdout
@@ -57,6 +52,8 @@ def test_a_personal_servers_lines_and_cache_outlast_a_crash_until_the_token_is_r
     cold.dibs("token", "revoke", token["id"])
     assert BuildClient.of(cold).result(action) == result
     refusal("UNAUTHENTICATED", lambda: client.missing(action))
+    assert "stops serving builds" in cold.dibs("server", "restart", "--without", "remote-execution").stderr
+    assert "--remote-execution" in cold.dibs("bazelrc", status=2).stderr
 
 
 @pytest.mark.soak

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.bazel import Bazel, processes
+from tests.support.remote_execution import bazel_options
 
 
 @pytest.mark.soak
@@ -19,5 +20,17 @@ def test_bazel_fills_the_cache_and_builds_from_it_after_a_restart(cold, tmp_path
         cold.dibs("server", "restart")
         assert processes(bazel.run("build", "//parts:all_parts"))["remote cache hit"] == 4
         assert bazel.output("parts/all_parts.txt").read_bytes() == built
+        # The certificate names localhost, and not its address.
+        bazel.run("clean")
+        address = bazel_options(cold.dibs("bazelrc").stdout)["remote_executor"].replace(
+            "localhost", "127.0.0.1"
+        )
+        by_address = "build", "//parts:p0", f"--remote_cache={address}", "--remote_retries=0"
+        assert "General OpenSslEngine problem" in bazel.run(*by_address, status=None)
+        renamed = bazel.run(*by_address, "--tls_authority_override=site.dibs.invalid")
+        assert processes(renamed)["remote cache hit"] == 1
+        bazel.run("clean")
+        cold.dibs("token", "revoke", cold.json("token", "ls")[0]["id"])
+        assert "run dibs bazelrc again" in bazel.run("build", "//parts:p0", "--remote_retries=0", status=None)
     finally:
         bazel.close()

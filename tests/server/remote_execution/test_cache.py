@@ -121,6 +121,15 @@ def test_each_blob_of_a_batch_has_its_own_status(owner):
     refusal("INVALID_ARGUMENT", lambda: owner.call(methods.BATCH_READ_BLOBS, digests=[large.digest]))
 
 
+@pytest.mark.soak
+def test_a_client_that_drops_its_answer_leaves_no_error_in_the_log(site, owner):
+    unknown = [digest_of(b"%d" % number) for number in range(limits.BUILD_BATCH_BLOBS + 1)]
+    refusal("INVALID_ARGUMENT", lambda: owner.call(methods.BATCH_READ_BLOBS, digests=unknown))
+    # The answer is larger than this client accepts.
+    refusal("RESOURCE_EXHAUSTED", lambda: owner.call(methods.BATCH_READ_BLOBS, digests=unknown[1:]))
+    assert owner.missing() == [] and "Traceback" not in (site.home / "server.log").read_text()
+
+
 def test_a_read_takes_an_offset_and_a_limit(owner):
     digest = owner.put(content := os.urandom(3 * MIB + 5))
     assert owner.read(digest) == content

@@ -131,13 +131,13 @@ class FileStore:
             raise
         return sorted(sizes.keys() - set(held))
 
-    async def held_for_builds(self, owner: str, digests: Sequence[str]) -> dict[str, int]:
+    def held_for_builds(self, owner: str, digests: Sequence[str]) -> dict[str, int]:
         """Returns the sizes of those files that the owner has, and notes that a build has used them.
 
         A build's files are not pinned, since a build tool sends again what has been evicted.
         """
         held, stale_before = {}, clock.now() - _USE_PRECISION_MS
-        async for file in paced(self._file_table.owned(digests, owner)):
+        for file in self._file_table.owned(digests, owner):
             if self._blobs.has(file.digest):
                 held[file.digest] = file.size
                 if file.used_at < stale_before or not file.for_builds:
@@ -351,7 +351,8 @@ class FileStore:
         if not (size and self.used_bytes + self._arriving_bytes + size > self.limit_bytes):
             return
         async with self._freeing_lock:  # One eviction usually frees enough for the uploads behind it too.
-            if (excess := self.used_bytes + self._arriving_bytes + size - self.limit_bytes) > 0:
+            excess = self.used_bytes + self._arriving_bytes + size - self.limit_bytes
+            if 0 < excess <= self.used_bytes:
                 await self._evict(excess, live_only=True)
             if (free := self.limit_bytes - self.used_bytes - self._arriving_bytes) < size:
                 raise BusyError(

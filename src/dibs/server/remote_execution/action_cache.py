@@ -5,13 +5,21 @@ others. A result that a client uploaded never does, since a client can claim any
 """
 
 from functools import partial
+from itertools import chain
 
 from dibs.model import limits
 from dibs.model.errors import InvalidError, NotFoundError
 from dibs.model.text.units import format_size
 from dibs.server.engine.commit_loop import CommitLoop
-from dibs.server.engine.pacing import paced, split
-from dibs.server.remote_execution.blob_store import BlobStore, check_digest, missing_blobs
+from dibs.server.engine.pacing import Pacer, paced, split
+from dibs.server.remote_execution.blob_store import (
+    BlobKey,
+    BlobStore,
+    check_digest,
+    key_of,
+    missing_blobs,
+    not_held,
+)
 from dibs.server.remote_execution.calls import Handlers, RpcCall
 from dibs.server.remote_execution.protocol import methods
 from dibs.server.remote_execution.protocol.messages import (
@@ -53,24 +61,27 @@ class ActionCache:
 
     async def share(self, result: ActionResult, owner: str, user: str, *others: BlobDigest) -> bool:
         """Gives a user the blobs of a result. Returns False if its owner lacks one of them or of `others`."""
-        digests = await self._blobs_of(owner, result)
-        if await self._blobs.missing(owner, [*others, *digests]):
+        keys = await self._blobs_of(owner, result)
+        if not all((await self._blobs.held(owner, [*map(key_of, others), *keys])).values()):
             return False
         if user != owner:
             commit_loop, table = self._commit_loop, self._commit_loop.store.files
-            lacking = [digest.hash async for digest in paced(await self._blobs.missing(user, digests))]
+            lacking = [hash for (hash, _), held in (await self._blobs.held(user, keys)).items() if not held]
             for hashes in split(lacking, _GRANTS_AT_A_TIME):
                 await commit_loop.transact(partial(table.use, hashes, user, commit_loop.now))
         return True
 
     async def put(self, user: str, action: BlobDigest, result: ActionResult, shared: bool) -> None:
         """Stores a result, unless the user lacks its blobs or that of the action."""
-        if len(encoded := result.SerializeToString()) > limits.ACTION_RESULT_BYTES:
+        encoded = result.SerializeToString()
+        if len(encoded) > limits.ACTION_RESULT_BYTES or len(result.output_files) > limits.BUILD_BATCH_BLOBS:
             raise InvalidError(
-                f"the action's result is larger than {format_size(limits.ACTION_RESULT_BYTES)}",
+                f"the action's result is larger than {format_size(limits.ACTION_RESULT_BYTES)}, "
+                f"or has over {limits.BUILD_BATCH_BLOBS:,} files",
                 "declare a folder as the output, in place of the files in it",
             )
-        if lacking := await self._blobs.missing(user, [action, *await self._blobs_of(user, result)]):
+        keys = [key_of(action), *await self._blobs_of(user, result)]
+        if lacking := await not_held(await self._blobs.held(user, keys)):
             raise missing_blobs(lacking)
         commit_loop = self._commit_loop
         shared = shared and commit_loop.settings.share_cache
@@ -78,30 +89,34 @@ class ActionCache:
             partial(commit_loop.store.files.put_result, action.hash, user, shared, encoded)
         )
 
-    async def _blobs_of(self, owner: str, result: ActionResult) -> list[BlobDigest]:
+    async def _blobs_of(self, owner: str, result: ActionResult) -> list[BlobKey]:
         """Lists the blobs that a result refers to. Of a missing folder, it lists only the folder's own."""
-        digests = [file.digest async for file in paced(result.output_files)]
-        digests += [
-            getattr(result, name) for name in ("stdout_digest", "stderr_digest") if result.HasField(name)
+        keys = [key_of(file.digest) for file in result.output_files]
+        keys += [
+            key_of(getattr(result, name))
+            for name in ("stdout_digest", "stderr_digest")
+            if result.HasField(name)
         ]
 
         async def add_files(folder: Directory) -> None:
-            digests.extend([file.digest async for file in paced(folder.files)])
+            keys.extend([key_of(file.digest) async for file in paced(folder.files)])
 
-        async for output in paced(result.output_directories):
+        pacer = Pacer()
+        for output in result.output_directories:
+            await pacer.pause_if_due()
             if output.HasField("root_directory_digest"):
                 async for digest, folder in self._blobs.walk(owner, output.root_directory_digest):
-                    digests.append(digest)
+                    keys.append(key_of(digest))
                     await add_files(folder or Directory())
             if output.HasField("tree_digest") or not output.HasField("root_directory_digest"):
-                digests.append(output.tree_digest)
+                keys.append(key_of(output.tree_digest))
                 try:
                     tree = await self._blobs.decode(owner, output.tree_digest, Tree)
                 except NotFoundError:
                     continue
-                async for folder in paced([tree.root, *tree.children]):
+                async for folder in paced(chain([tree.root], tree.children)):
                     await add_files(folder)
-        return digests
+        return keys
 
     async def _get_result(self, call: RpcCall, request: GetActionResultRequest) -> ActionResult:
         if (result := await self.get(call.user, request.action_digest)) is None:

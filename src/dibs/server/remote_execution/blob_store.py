@@ -1,8 +1,9 @@
 """The file store as a build tool sees it: blobs that are named by hash and size, and belong to users."""
 
 import re
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from hashlib import sha256
+from itertools import islice
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -11,17 +12,20 @@ from dibs.model import limits
 from dibs.model.errors import InvalidError, NotFoundError
 from dibs.model.text.escaping import plural, quote_short
 from dibs.model.text.units import format_size
-from dibs.server.engine.pacing import paced, split
+from dibs.server.engine.pacing import Pacer, paced, split
 from dibs.server.files.store import FileStore
 from dibs.server.remote_execution.calls import RpcError
 from dibs.server.remote_execution.protocol.google_messages import Code, PreconditionFailure, Violation
 from dibs.server.remote_execution.protocol.messages import BlobDigest, Directory
 
 M = TypeVar("M", bound=Message)
+BlobKey = tuple[str, int]
+"""A blob's hash and size. Many of these cost the garbage collector far less than as many messages would."""
 
 EMPTY = sha256().hexdigest()
 """The hash of the empty blob, which every user has without uploading it."""
 _HASH = re.compile(r"[0-9a-f]{64}")
+_KEYS_AT_A_TIME = 250
 _MISSING_NAMED = 40
 """An error travels in a header, which clients limit to 8 KiB."""
 
@@ -30,17 +34,25 @@ def digest_of(content: bytes) -> BlobDigest:
     return BlobDigest(hash=sha256(content).hexdigest(), size_bytes=len(content))
 
 
+def key_of(digest: BlobDigest) -> BlobKey:
+    return digest.hash, digest.size_bytes
+
+
 def name_of(digest: BlobDigest) -> str:
     return f"blobs/{digest.hash}/{digest.size_bytes}"
 
 
 def check_digest(digest: BlobDigest) -> None:
-    if not _HASH.fullmatch(digest.hash):
+    _check(digest.hash, digest.size_bytes)
+
+
+def _check(hash: str, size_bytes: int) -> None:
+    if not _HASH.fullmatch(hash):
         raise InvalidError(
-            f"{quote_short(digest.hash)} is not a SHA-256 hash", "write 64 hexadecimal digits in lower case"
+            f"{quote_short(hash)} is not a SHA-256 hash", "write 64 hexadecimal digits in lower case"
         )
-    if digest.size_bytes < 0:
-        raise InvalidError(f"the size of {name_of(digest)} is negative")
+    if size_bytes < 0:
+        raise InvalidError(f"the size of the blob {hash} is negative")
 
 
 def check_content(digest: BlobDigest, content: bytes) -> None:
@@ -52,15 +64,20 @@ def not_found(digest: BlobDigest) -> NotFoundError:
     return NotFoundError(f"the file store lacks {name_of(digest)}")
 
 
-def missing_blobs(digests: Iterable[BlobDigest]) -> RpcError:
+def missing_blobs(digests: Sequence[BlobDigest]) -> RpcError:
     """Returns the error that makes a client upload its blobs and ask again."""
-    names = list(map(name_of, digests))
-    violations = [Violation(type="MISSING", subject=name) for name in names[:_MISSING_NAMED]]
+    names = list(map(name_of, digests[:_MISSING_NAMED]))
+    violations = [Violation(type="MISSING", subject=name) for name in names]
     return RpcError(
         Code.FAILED_PRECONDITION,
-        f"the file store lacks {plural(len(names), 'blob')}, such as {names[0]}",
+        f"the file store lacks {plural(len(digests), 'blob')}, such as {names[0]}",
         [PreconditionFailure(violations=violations)],
     )
+
+
+async def not_held(held: Mapping[BlobKey, bool]) -> list[BlobDigest]:
+    lacking = [key for key, is_held in held.items() if not is_held]
+    return [BlobDigest(hash=hash, size_bytes=size) async for hash, size in paced(lacking)] if lacking else []
 
 
 class BlobStore:
@@ -69,23 +86,28 @@ class BlobStore:
     def __init__(self, files: FileStore) -> None:
         self.files = files
 
+    async def held(self, user: str, keys: Iterable[BlobKey]) -> dict[BlobKey, bool]:
+        """Returns whether the user has each of the blobs, and marks those that they have as just used."""
+        found: dict[BlobKey, bool] = {}
+        pacer, rest = Pacer(), iter(keys)
+        while batch := list(islice(rest, _KEYS_AT_A_TIME)):
+            for key in batch:
+                _check(*key)
+            sizes = self.files.held_for_builds(user, [hash for hash, _ in batch])
+            if (EMPTY, 0) in batch and EMPTY not in sizes:
+                await self.write(user, b"")  # Workers download it like any other file.
+                sizes[EMPTY] = 0
+            found.update((key, sizes.get(key[0]) == key[1]) for key in batch)
+            await pacer.pause_if_due()
+        return found
+
     async def missing(self, user: str, digests: Iterable[BlobDigest]) -> list[BlobDigest]:
-        """Returns the blobs that the user must upload, each once, and marks the others as just used."""
-        wanted: dict[tuple[str, int], BlobDigest] = {}
-        async for digest in paced(digests):
-            check_digest(digest)
-            wanted[digest.hash, digest.size_bytes] = digest
-        held = await self.files.held_for_builds(user, [hash for hash, _ in wanted])
-        if (EMPTY, 0) in wanted and EMPTY not in held:
-            await self.write(user, b"")  # Workers download it like any other file.
-            held[EMPTY] = 0
-        return [digest async for (hash, size), digest in paced(wanted.items()) if held.get(hash) != size]
+        """Returns the blobs that the user must upload, each once."""
+        return await not_held(await self.held(user, map(key_of, digests)))
 
     async def read_many(self, user: str, digests: Iterable[BlobDigest]) -> dict[str, bytes]:
         """Returns the content of the blobs by hash, without those that are missing."""
-        digests = list(digests)
-        lacking = {name_of(digest) async for digest in paced(await self.missing(user, digests))}
-        sizes = {one.hash: one.size_bytes async for one in paced(digests) if name_of(one) not in lacking}
+        sizes = dict(key for key, held in (await self.held(user, map(key_of, digests))).items() if held)
         if (total := sum(sizes.values())) > limits.BUILD_READ_BYTES:
             raise InvalidError(
                 f"the server would have to decode {format_size(total)} of messages at once, "

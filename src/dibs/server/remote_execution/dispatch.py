@@ -21,6 +21,10 @@ from dibs.server.remote_execution.protocol.messages import DigestFunction
 from dibs.server.remote_execution.protocol.methods import Method
 
 log = logging.getLogger(__name__)
+# gRPC logs a traceback when a client goes while its answer is sent, as it does when a build is interrupted.
+logging.getLogger("grpc._cython.cygrpc").addFilter(
+    lambda record: not record.getMessage().startswith("ExecuteBatchError")
+)
 
 _STATUS_CODES = {code.value[0]: code for code in grpc.StatusCode}
 _MESSAGE_CHARS = 1000

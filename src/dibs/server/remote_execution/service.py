@@ -7,6 +7,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 # The server forks only to start other programs, so gRPC need not stop its threads for each fork.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+# Or anyone who can reach the port could fill server.log with failed handshakes.
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 import grpc
 

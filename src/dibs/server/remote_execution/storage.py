@@ -1,7 +1,7 @@
 """The ContentAddressableStorage service, which finds missing blobs and moves small ones in batches."""
 
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 
 from dibs.model import limits
 from dibs.model.errors import DibsError, InvalidError
@@ -51,7 +51,7 @@ class ContentAddressableStorage:
         return response
 
     async def _update(self, call: RpcCall, request: BatchUpdateBlobsRequest) -> BatchUpdateBlobsResponse:
-        _check_batch(sum([len(blob.data) async for blob in paced(request.requests)]))
+        _check_batch(len(request.requests), (len(blob.data) for blob in request.requests))
         response, contents = BatchUpdateBlobsResponse(), []
         async for blob in paced(request.requests):
             status = RpcStatus()
@@ -68,7 +68,7 @@ class ContentAddressableStorage:
         return response
 
     async def _read(self, call: RpcCall, request: BatchReadBlobsRequest) -> BatchReadBlobsResponse:
-        _check_batch(sum([digest.size_bytes async for digest in paced(request.digests)]))
+        _check_batch(len(request.digests), (digest.size_bytes for digest in request.digests))
         response, contents = BatchReadBlobsResponse(), await self._blobs.read_many(call.user, request.digests)
         async for digest in paced(request.digests):
             if (content := contents.get(digest.hash)) is not None and len(content) == digest.size_bytes:
@@ -101,9 +101,10 @@ class ContentAddressableStorage:
         yield page
 
 
-def _check_batch(size_bytes: int) -> None:
-    if size_bytes > limits.BUILD_BATCH_BYTES:
+def _check_batch(count: int, sizes: Iterable[int]) -> None:
+    if count > limits.BUILD_BATCH_BLOBS or sum(sizes) > limits.BUILD_BATCH_BYTES:
         raise InvalidError(
-            f"the blobs of one batch may hold {format_size(limits.BUILD_BATCH_BYTES)} in all",
+            f"a batch may hold {limits.BUILD_BATCH_BLOBS:,} blobs, "
+            f"of {format_size(limits.BUILD_BATCH_BYTES)} in all",
             "split the batch, and use ByteStream for larger blobs",
         )
