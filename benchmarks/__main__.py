@@ -6,6 +6,7 @@ import sys
 
 from benchmarks import (
     bookings,
+    builds,
     core,
     enforcing,
     files,
@@ -53,11 +54,12 @@ BENCHMARKS = {
     "packing": packing.alibaba,
     "packing-speed": packing.speed,
     "snakemake": workflows.snakemake,
+    "bazel": builds.small_actions,
 }
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
     sys.exit(f"there is no benchmark {min(unknown)}; there are: {', '.join(BENCHMARKS)}")
 print(f"{len(os.sched_getaffinity(0))} cores, {platform.machine()}, Python {platform.python_version()}")
-for name in sys.argv[1:] or [name for name in BENCHMARKS if name != "snakemake"]:
+for name in sys.argv[1:] or [name for name in BENCHMARKS if name not in ("snakemake", "bazel")]:
     print(f"\n{name}", flush=True)
     BENCHMARKS[name]()
