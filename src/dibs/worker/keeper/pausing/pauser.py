@@ -31,7 +31,7 @@ from dibs.worker.machine import linux
 
 _WATCH_MS = 2000
 """How often a paused attempt is searched for processes that somebody has continued."""
-_ROOM_MS = 500
+_ASK_AGAIN_MS = 500
 
 
 class Pauser:
@@ -96,13 +96,15 @@ class Pauser:
                         yield from self._freezer.freeze()
             elif self.answer:
                 yield NEVER
+            elif change.order.paused and not (self.holds or self._has_started()):
+                yield _ASK_AGAIN_MS
             elif change.order.paused:
                 self._settle(change, None if self.holds else (yield from self._pause(change)))
             elif not self.holds or (yield from self._gpus.has_room()):
                 yield from self._resume(change.cpus)
                 self._settle(change, None)
             else:
-                yield _ROOM_MS
+                yield _ASK_AGAIN_MS
 
     def _settle(self, change: ChangePause, failure: str | None) -> None:
         self._driver.close()
@@ -116,7 +118,8 @@ class Pauser:
         self.holds, self._gpus = True, GpuCheckpoint(self._driver, change.gpu_uuids)
         self._tree.stop_clock()
         try:
-            self._check_container()
+            if self._meter.is_docker and any(map(linux.descendants, self._tree.guests)):
+                raise PauseError("a command that has entered its Docker container cannot be stopped")
             yield from self._freezer.freeze()
             yield from self._gpus.measure(set(self._pids()))
             if self._gpus.pids:
@@ -151,11 +154,9 @@ class Pauser:
     def _pids(self) -> list[int]:
         return self._meter.container_pids() if self._meter.is_docker else self._tree.job_pids()
 
-    def _check_container(self) -> None:
-        if self._meter.is_docker and any(map(linux.descendants, self._tree.guests)):
-            raise PauseError("a command that has entered its Docker container cannot be stopped")
-        if self._meter.is_docker and not self._pids():
-            raise PauseError("its Docker container is not running yet")
+    def _has_started(self) -> bool:
+        """False while an engine starts the container, as it then holds locks that other jobs need."""
+        return not self._launch.engine or bool(engines.commands_among(self._pids()))
 
     def _check_gpu_processes(self, spare_bytes: int) -> None:
         if by_itself := set(self._gpus.pids) - self._freezer.stopped:
