@@ -37,7 +37,7 @@ def test_nothing_is_lent_without_lend_and_the_terms_change_only_with_a_new_token
     north, south = start(fleet, "north"), start(fleet, "south")
     add = ("peer", "add", "south", "--join", invite(south, "north"))
     assert "needs --lend" in north.dibs(*add, "--user", "daemon", status=2).stderr
-    assert "require" in north.dibs(*add, "--lend", "--require", "a=(", "--priority", "0", status=2).stderr
+    assert "priority" in north.dibs(*add, "--lend", "--priority", "high", status=2).stderr
     assert "repeat the command with --lend" in north.dibs(*add).stderr
     assert (peers(north), peers(south), peer_tokens(north)) == ([("south", "reachable", None)], [], [])
     north.dibs(*add, "--lend", "--ttl", "1h")

@@ -35,15 +35,15 @@ def test_a_lease_that_cannot_be_had_is_refused_with_the_cause(sites, spec, said)
 def test_the_owners_quota_binds_a_lease_and_its_renewals(sites):
     a, b = sites.a, sites.b
     lease = a.json("lease", "take", "--site", "b", "--cpu", "2")
-    b.dibs("quota", "set", "nobody", "--cpu", "1", "--max-booking-length", "1h")
+    b.dibs("quota", "set", "nobody", "--cpu", "1")
     try:
         cut = a.json("lease", "renew", lease["id"], "--ttl", "5h")
-        assert "quota is now 1 CPU" in cut["note"] or "is now 1h" in cut["note"]
+        assert "quota is now 1 CPU" in cut["note"]
         assert cut["must_end_at"] == cut["expires_at"] < lease["must_end_at"]
         assert "when b takes it back" in a.dibs("lease", "renew", lease["id"], status=1).stderr
         assert "exceed this site's quota of 1 CPU" in sites.take("a", site=["b"])["message"]
     finally:
-        b.dibs("quota", "set", "nobody", "--cpu", "none", "--max-booking-length", "none")
+        b.dibs("quota", "set", "nobody", "--cpu", "none")
 
 
 def test_a_lease_ends_at_the_peer_when_its_holder_is_silent_and_not_while_it_renews(sites):

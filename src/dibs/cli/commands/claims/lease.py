@@ -116,7 +116,7 @@ def take(as_json: bool, **flags: Any) -> None:
     else:
         output.say(taken["id"])
     if flags["site"]:
-        output.note(f"note: lease {taken['id']} has {phrases.granted(taken)} on {taken['worker']}")
+        output.note(f"note: lease {taken['id']} is on {taken['worker']}, with {phrases.granted(taken)}")
     _print_notes(taken)
 
 

@@ -1,4 +1,4 @@
-// The page of peers: the other sites at which this one may book.
+// The page of peers: the other sites at which this one may book and lease.
 
 import { get } from "./api.js";
 import { h, update } from "./dom.js";
@@ -16,6 +16,7 @@ const COLUMNS = [
     (peer) => (peer.age_s === null ? "not copied yet" : `${duration(1000 * peer.age_s)} old`),
     "wide muted",
   ],
+  ["Borrows here as", (peer) => peer.borrows_as ?? "", "wide muted"],
   ["Workers", (peer) => (peer.workers === null ? "unknown" : number(peer.workers)), "figure"],
 ];
 
@@ -24,7 +25,7 @@ export function peersPage() {
   const none = () =>
     empty(
       "No peers",
-      "A peer is another site at which you can book capacity and run jobs. An admin adds one in a terminal.",
+      "A peer is another site at which you can book or lease capacity and run jobs. An admin adds one in a terminal.",
       "dibs peer add",
     );
   const draw = (peers) =>
