@@ -8,7 +8,16 @@ from dibs.core.explain.explain import explain
 from dibs.core.scheduler import Scheduler
 from dibs.core.view import SchedulerView
 from dibs.model.policy import POLICIES, TIME_LIMITS, QueueLimits
-from dibs.model.protocol.worker_messages import Discard, Recall, Report, Result, Status, StopAttempt
+from dibs.model.protocol.worker_messages import (
+    Discard,
+    PauseState,
+    Recall,
+    Report,
+    Result,
+    SetPaused,
+    Status,
+    StopAttempt,
+)
 from dibs.model.records import (
     Claim,
     Dependency,
@@ -36,6 +45,8 @@ def spec(user="ada", time=None, grace="0s", queue_timeout=None, lost_retries=3, 
         shape = replace(shape, amounts=(*shape.amounts, (f"kind:{shape.kind}", 1)))
     if step := rest.pop("step", None):
         rest |= {"prepares": True, "prepare_shape": parse_shape(Needs(**step))}
+    if rest.get("pausable"):
+        rest["preemptible"] = True
     timeout_ms = queue_timeout and ms(queue_timeout)
     return SchedulingSpec(
         user,
@@ -69,6 +80,8 @@ class FakeSite:
         self.notices = []
         self.charges = []
         self.staged = {}
+        self.asked, self.frozen, self.stopped_ms = {}, {}, {}
+        """The unanswered orders to pause or resume, and since when and how long time limits stand still."""
 
     @property
     def view(self):
@@ -96,6 +109,9 @@ class FakeSite:
                 self.started.append(self._name(order.attempt.key))
             elif isinstance(order, StopAttempt):
                 self.stopping.add(order.key)
+            elif isinstance(order, SetPaused):
+                self.asked[order.key] = order
+                self.frozen.setdefault(order.key, self.now)
             elif isinstance(order, Recall):
                 self.recalled.add(worker)
         return effects
@@ -129,7 +145,8 @@ class FakeSite:
                 for n, one in enumerate(devices)
             )
         total = tuple(parse_amounts(Needs(**size).given()).items())
-        machine = WorkerInfo(name, total, devices, incarnation, labels or {}, users, **machine or {})
+        machine = {"pauses": True, "pauses_gpus": True} | (machine or {})
+        machine = WorkerInfo(name, total, devices, incarnation, labels or {}, users, **machine)
         self.apply(events.Joined(machine, Report(self.now, status=Status(foreign_devices=foreign))))
 
     def submit(self, name, tasks=1, admin=True, wait_for_worker=False, **options):
@@ -190,11 +207,15 @@ class FakeSite:
         """Unlike `advance`, this ticks whenever the core asks to, and runs end when they are due to."""
         until = self.now + ms(duration)
         while True:
+            self.answer()
             runs = [run for run in self.core.runs.by_range.values() if run.attempt.key in self.live]
+            runs = [run for run in runs if run.attempt.stop or not run.pause]
             ending = min(runs, key=lambda run: run.ends_at, default=None)
             moment = min(self.core.next_tick() or until, ending.ends_at if ending else until, until)
             self.now = max(self.now, moment)
             self.apply(events.Tick())
+            if self.asked:
+                continue
             if ending and ending.ends_at <= self.now:
                 self.end(ending.attempt)
             elif self.now == until:
@@ -246,6 +267,7 @@ class FakeSite:
     def end(self, attempt, reason=None):
         """As a worker does, it starts a windowed task in the place of the one that ended."""
         del self.live[attempt.key]
+        self.asked.pop(attempt.key, None)
         if attempt.key in self.stopping:
             self.stopping.remove(attempt.key)
             reason = reason or Reason.CANCELLED
@@ -272,6 +294,7 @@ class FakeSite:
             for key in [key for key, attempt in held.items() if attempt.worker == worker]:
                 del held[key]
                 self.stopping.discard(key)
+                self.asked.pop(key, None)
         self.recalled.discard(worker)
         self.apply(event(worker))
 
@@ -321,11 +344,35 @@ class FakeSite:
     def hold(self, name, held=True):
         self.apply(events.Hold([self.target(name)], held))
 
+    def pause(self, name, by="ada", binding=False):
+        self.apply(events.PauseJob([self.target(name)], by, binding))
+        self.answer()
+
+    def resume(self, name, admin=False):
+        self.apply(events.ResumeJob([self.target(name)], admin))
+        self.answer()
+
+    def answer(self, name=None, failure=None, gpu_bytes=None):
+        """Carries out the order to pause or resume one task, or else all orders until there are none."""
+        while self.asked:
+            order = self.asked.pop(self.attempt(name).key if name else next(iter(self.asked)))
+            key, paused = order.key, order.paused and not failure
+            if not paused:
+                self.stopped_ms[key] = self.stopped_ms.get(key, 0) + self.now - self.frozen.pop(key, self.now)
+            used = order.spare_bytes if gpu_bytes is None else gpu_bytes
+            state = PauseState(key, order.number, paused, used, self.stopped_ms.get(key, 0), failure)
+            self.apply(events.Reported(self.live[key].worker, Report(self.now, pauses=[state])))
+            if name:
+                return
+
+    def paused(self):
+        return {self._name(run.attempt.key) for run in self.core.runs.by_range.values() if run.is_paused}
+
     def update(self, name, time=None, more=None, priority=None, admin=True):
         self.apply(events.UpdateJob(self.target(name), priority, time and ms(time), more and ms(more), admin))
 
     def running(self):
-        return {self._name(key) for key in self.live}
+        return {self._name(key) for key in self.live} - self.paused()
 
     def told_to_stop(self):
         return {self._name(key) for key in self.stopping}

@@ -49,6 +49,10 @@ def shift_times(snapshot: Snapshot, step_ms: int, now: int) -> Changes:
             attempt.yields |= meets_a_booking(attempt, attempt.started_at + spec.claim_ms)
         attempt.started_at, attempt.staged_at = moved(attempt.started_at), moved(attempt.staged_at)
         attempt.stop_at, changes.attempts[attempt.key] = moved(attempt.stop_at), attempt
+        if history := attempt.pauses:
+            for pause in filter(None, (*history.past, history.current)):
+                pause.asked_at += step_ms
+                pause.freed_at, pause.retaken_at = moved(pause.freed_at), moved(pause.retaken_at)
     for claim in snapshot.claims:
         if claim.kind is Kind.LEASE:
             claim.yields |= meets_a_booking(claim, claim.end)

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from dibs.model.access.audit import AuditEntry
 from dibs.model.policy import SelectorQuestion
-from dibs.model.protocol.worker_messages import Discard, Limit, Notice, Recall, Report, StopAttempt
+from dibs.model.protocol.worker_messages import Discard, Limit, Notice, Recall, Report, SetPaused, StopAttempt
 from dibs.model.providers import Allocation
 from dibs.model.records import (
     Attempt,
@@ -97,6 +97,25 @@ class Requeue(Struct):
     """Whether the tasks or their owner ask. The tasks then go behind those that wait."""
     accepted: bool = False
     """Whether the request has been checked. The tasks that would now be refused are then left alone."""
+
+
+class PauseJob(Struct):
+    """Pauses the running tasks among the targets, until a `ResumeJob`."""
+
+    targets: Sequence[Target]
+    by: str
+    binding: bool = False
+    """Whether an admin is pausing another user's job. The owner may then not resume it."""
+    accepted: bool = False
+    """Whether the request has been checked. The tasks that would now be refused are then left alone."""
+
+
+class ResumeJob(Struct):
+    """Releases the tasks that a `PauseJob` paused. Each resumes once its CPUs and GPUs are free."""
+
+    targets: Sequence[Target]
+    admin: bool = False
+    accepted: bool = False
 
 
 class UpdateJob(Struct):
@@ -287,6 +306,8 @@ Event = (
     | Cancel
     | Hold
     | Requeue
+    | PauseJob
+    | ResumeJob
     | UpdateJob
     | SetQuota
     | SetGroup
@@ -323,7 +344,7 @@ class Dispatch(Struct):
     """The workers of a job that runs on several."""
 
 
-Order = Dispatch | StopAttempt | Limit | Notice | Recall | Discard
+Order = Dispatch | StopAttempt | SetPaused | Limit | Notice | Recall | Discard
 
 
 class Effects(Struct):

@@ -7,6 +7,7 @@ then refuses any assignment to them, and any use of a field that is not listed h
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
+from dibs.model.jobs.pauses import Pause
 from dibs.model.protocol.worker_messages import GpuStatus, Status
 from dibs.model.providers import Allocation
 from dibs.model.records import (
@@ -32,6 +33,10 @@ class Run(Protocol):
     def grant(self) -> Amounts: ...
     @property
     def ends_at(self) -> int: ...
+    @property
+    def pause(self) -> Pause | None: ...
+    @property
+    def resumes_by(self) -> int | None: ...
     def own_end(self, spec: SchedulingSpec) -> int: ...
 
 

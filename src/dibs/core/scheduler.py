@@ -19,6 +19,7 @@ from dibs.core.jobs.dependencies import Dependencies
 from dibs.core.jobs.idle_gpus import IdleGpus
 from dibs.core.jobs.keepalives import Keepalives
 from dibs.core.jobs.more_memory import MoreMemory
+from dibs.core.jobs.pause_requests import PauseRequests
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.jobs.updates import JobUpdates
 from dibs.core.jobs.user_limits import UserLimits
@@ -28,6 +29,7 @@ from dibs.core.placement.placement import MOST_NEARBY, Placement
 from dibs.core.placement.prefetch import Prefetch
 from dibs.core.placement.prepare import PreparePlacement
 from dibs.core.placement.selector_scores import Selection
+from dibs.core.placement.way_back import WaysBack
 from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.queue import Queue
 from dibs.core.queue.quotas import Quotas
@@ -80,6 +82,7 @@ class Scheduler:
         self.selection = selection = Selection(policy, fleet, (queue, tasks.unprepared))
         # What decides which task starts next, and where.
         self.quotas = Quotas(context, queue, shares, self.ranking, fleet)
+        self.ways_back = WaysBack(context, fleet, runs, shares, guarantees, earmarks)
         self._placement = Placement(
             context,
             policy,
@@ -93,6 +96,7 @@ class Scheduler:
             claims,
             selection,
             earmarks,
+            self.ways_back,
         )
         self.prepare_placement = PreparePlacement(
             context, policy, tasks, fleet, runs, shares, claims, earmarks, selection
@@ -144,6 +148,9 @@ class Scheduler:
         self._updates = JobUpdates(
             context, admission, tasks, runs, deduplication, prefetch, self.prepare_placement
         )
+        self.pause_requests = PauseRequests(
+            context, tasks, fleet, runs, shares, self.ranking, self.quotas, prefetch
+        )
         if snapshot:
             self._load(snapshot)
 
@@ -175,6 +182,8 @@ class Scheduler:
         if self._bookings.pools_unchecked:
             self._bookings.refit_pools()
         self._bookings.avoid_closed_gpus()
+        if self.runs.pauses.held:
+            self.pause_requests.release_contested()
         # Each of these can end tasks that the next must follow up.
         self.claims.open_and_expire()
         self.tasks.fail_late_tasks()
@@ -186,10 +195,14 @@ class Scheduler:
 
     def _schedule(self) -> None:
         """Starts every queued task that can start, and then chooses the tasks that are to prepare."""
+        if self.runs.pauses.workers:
+            self.ways_back.resume(pausable_too=False)
         # A task that will end in time prefers its owner's booking to the common capacity. A task that might
         # be stopped at the booking's end tries the common capacity first.
         self._serve_claims(may_yield=False)
         self._placement.decide()
+        if self.runs.pauses.workers:
+            self.ways_back.resume(pausable_too=True)
         self._serve_claims(may_yield=True)
         self.prefetch.refill()
         self._placement.drop_stale_earmarks()
@@ -215,7 +228,10 @@ class Scheduler:
             self._keepalives.next_due,
             self.decision_due,
         )
-        if len(self.queue.lanes) > 1:  # Time alone can change whose turn it is.
+        if self.runs.pauses.held:
+            due = min(due, self.pause_requests.next_due)
+        # Time alone can change whose turn it is, and what may be paused or resumed.
+        if len(self.queue.lanes) + bool(self.fleet.pausable) > 1 or self.runs.pauses.workers:
             due = min(due, self.context.now + MINUTE)
         return None if due == NEVER else due
 
@@ -262,6 +278,10 @@ class Scheduler:
             case events.Requeue():
                 _require_admin(event.admin or event.continues, "requeue a job in its place")
                 self.commands.requeue(event)
+            case events.PauseJob():
+                self.pause_requests.pause(event)
+            case events.ResumeJob():
+                self.pause_requests.resume(event)
             case events.UpdateJob():
                 self._updates.update(event)
             case events.TakeLease():

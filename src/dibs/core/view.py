@@ -12,7 +12,7 @@ from dibs.core.autoscale.allocations import AllocationReview, updated_allocation
 from dibs.core.claims.offers import Offer
 from dibs.core.claims.planner import Planner, SlotSearch
 from dibs.core.claims.resizing import jobs_left_out
-from dibs.core.events import Requeue, Submit, Target
+from dibs.core.events import PauseJob, Requeue, ResumeJob, Submit, Target
 from dibs.core.explain.answer import Why
 from dibs.core.explain.explain import explain
 from dibs.core.placement.selector_scores import SelectorRound
@@ -329,6 +329,12 @@ class SchedulerView:
 
     def check_requeue(self, event: Requeue) -> None:
         self._core.commands.check_requeue(event)
+
+    def check_pause(self, event: PauseJob) -> Sequence[Run]:
+        return self._core.pause_requests.check_pause(event)
+
+    def check_resume(self, event: ResumeJob) -> Sequence[Run]:
+        return self._core.pause_requests.check_resume(event)
 
     def check_needs(self, spec: SchedulingSpec) -> None:
         self._core.admission.check_needs(spec)

@@ -54,6 +54,10 @@ class Policy(Struct, frozen=True):
     """Milliseconds, for each of `TIME_LIMITS` that is set."""
     reclaim_within_ms: int = HOUR
     """Work that ends within this time may use capacity that is guaranteed to another group."""
+    pause_for_ms: int = HOUR
+    """Pausable attempts yield to a task whose time limit is within this. 0 turns that off."""
+    pausable_charge: float = 0.5
+    """The fraction of what a pausable attempt holds that counts as usage in fair share."""
     use_busy_gpus: bool = False
     """Whether a GPU that someone uses outside dibs may be given to other users, after all other GPUs."""
 
@@ -73,8 +77,8 @@ class SelectorQuestion(NamedTuple):
 
 POLICIES = {
     "default": Policy(),
-    "easy": Policy(fair=False, earmarks=1),
-    "fifo": Policy(fair=False, backfill=False, earmarks=1),
+    "easy": Policy(fair=False, earmarks=1, pause_for_ms=0),
+    "fifo": Policy(fair=False, backfill=False, earmarks=1, pause_for_ms=0),
 }
 
 

@@ -26,6 +26,8 @@ def measure(workload: Workload, schedule: list[Placed]) -> dict[str, float]:
         "mean_bounded_slowdown": fmean(map(_bounded_slowdown, schedule)),
         "utilisation": used / (total_cpu(workload) * length_ms),
     }
+    if any(arrival.spec.pausable for arrival in workload.arrivals):
+        figures["pauses"] = sum(len(placed.pauses) for placed in schedule)
     if gpus := sum(len(machine.devices) for machine in workload.machines):
         held = sum(placed.gpu * placed.arrival.run_ms for placed in schedule)
         figures["gpu_utilisation"] = held / (gpus * WHOLE * length_ms)

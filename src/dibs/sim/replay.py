@@ -1,15 +1,17 @@
 """Runs a workload through the real scheduling core. The core learns a run time only when that run ends."""
 
 import warnings
+from collections import deque
 from heapq import heappop, heappush
 
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import replace
 
-from dibs.core.events import Dispatch, Event, Joined, Reported, SetGroup, SetQuota, Submit, Tick
+from dibs.core.events import Dispatch, Event, Joined, Order, Reported, SetGroup, SetQuota, Submit, Tick
 from dibs.core.scheduler import Scheduler
 from dibs.model.errors import InvalidError
 from dibs.model.policy import Policy, QueueLimits
-from dibs.model.protocol.worker_messages import Report, Result, StopAttempt
+from dibs.model.protocol.worker_messages import PauseState, Report, Result, SetPaused, StopAttempt
 from dibs.model.records import Attempt, AttemptKey, JobRecord, Outcome, TaskRange
 from dibs.model.resources import CPU, GPU
 from dibs.model.states import Reason
@@ -18,12 +20,15 @@ from dibs.model.text.timestamps import NEVER
 from dibs.sim.workload import Arrival, Workload
 
 
-class Placed(Struct, frozen=True):
+class Placed(Struct):
     """The run in which a job finished. It has an attempt for each of the job's nodes."""
 
     arrival: Arrival
     start: int
-    attempts: list[Attempt]
+    end: int
+    attempts: list[Attempt] = field(default_factory=list)
+    pauses: list[tuple[int, int]] = field(default_factory=list)
+    """The periods in which the job was paused."""
 
     @property
     def cpu(self) -> int:
@@ -34,31 +39,44 @@ class Placed(Struct, frozen=True):
         return sum(dict(attempt.grant).get(GPU, 0) for attempt in self.attempts)
 
     @property
-    def end(self) -> int:
-        return self.start + self.arrival.run_ms
+    def stretches(self) -> list[tuple[int, int]]:
+        """The periods in which the job held its CPUs and GPUs."""
+        moments = [self.start, *(moment for pause in self.pauses for moment in pause), self.end]
+        return list(zip(moments[::2], moments[1::2], strict=True))
 
     @property
     def wait_ms(self) -> int:
-        return self.start - self.arrival.submitted_at
+        """The time by which the job ended later than on an empty site, with its pauses and their cost."""
+        return self.end - self.arrival.submitted_at - self.arrival.run_ms
 
 
-def replay(workload: Workload, policy: Policy) -> list[Placed]:
-    """Returns the schedule, in order of submission. Jobs that never started are left out."""
-    return _Replay(workload, policy).run()
+def replay(workload: Workload, policy: Policy, pause_cost_ms: int = 0) -> list[Placed]:
+    """Returns the schedule, in order of submission. Jobs that never started are left out.
+
+    Each resume adds `pause_cost_ms` to a job's run.
+    """
+    return _Replay(workload, policy, pause_cost_ms).run()
 
 
 class _Replay:
     """Plays the part of the server and the workers: sends events to the core, and acts on its orders."""
 
-    def __init__(self, workload: Workload, policy: Policy) -> None:
+    def __init__(self, workload: Workload, policy: Policy, pause_cost_ms: int) -> None:
         self._arrivals = sorted(workload.arrivals, key=lambda arrival: arrival.submitted_at)
         self._core = Scheduler(0, policy, QueueLimits(tasks=NEVER))
-        self._ends: list[tuple[int, AttemptKey, bool]] = []
+        self._pause_cost_ms = pause_cost_ms
+        self._ends: list[tuple[int, AttemptKey, bool, int]] = []
+        """What workers will report: when, of which attempt, whether it was stopped, and the number of the
+        order to resume that is answered, or 0 for the attempt's end.
+        """
+        self._paused: dict[AttemptKey, int] = {}
+        self._stopped_ms: dict[AttemptKey, int] = {}
+        """For how long the time limit of each attempt has stood still."""
         self._timeouts: list[tuple[int, int]] = []
         self._running: dict[AttemptKey, Attempt] = {}
         self._placed: dict[int, Placed] = {}
         for machine in workload.machines:
-            self._apply(Joined(machine, Report(0)), 0)
+            self._apply(Joined(replace(machine, pauses=True, pauses_gpus=True), Report(0)), 0)
         for user, quota in workload.quotas.items():
             self._apply(SetQuota(user, quota, admin=True), 0)
         for group in workload.groups:
@@ -99,20 +117,52 @@ class _Replay:
             if now == self._core.decision_due:
                 self._apply(Tick(), now)
                 continue
-            _, key, stopped = heappop(self._ends)
-            if attempt := self._running.pop(key, None):
+            _, key, stopped, resumed = heappop(self._ends)
+            if not (attempt := self._running.get(key)):
+                continue
+            if resumed:
+                state = PauseState(key, resumed, False, paused_ms=self._stopped_ms[key])
+                self._apply(Reported(attempt.worker, Report(now, pauses=[state])), now)
+            elif stopped or (key not in self._paused and now == self._placed[attempt.job].end):
+                del self._running[key]
                 outcome = Outcome(now, Reason.CANCELLED if stopped else None)
                 result = Result(key, attempt.started_at or 0, outcome)
                 self._apply(Reported(attempt.worker, Report(now, results=[result])), now)
 
     def _apply(self, event: Event, now: int) -> None:
-        for _, order in self._core.apply(event, now).orders:
+        reports: deque[Event] = deque([event])
+        while reports:
+            for worker, paused in self._obey(self._core.apply(reports.popleft(), now).orders, now).items():
+                reports.append(Reported(worker, Report(now, pauses=paused)))
+
+    def _obey(self, orders: list[tuple[str, Order]], now: int) -> dict[str, list[PauseState]]:
+        """Carries out orders. Returns each worker's answers to those to pause, which takes no time."""
+        answers: dict[str, list[PauseState]] = {}
+        for worker, order in orders:
             if isinstance(order, Dispatch):
                 attempt = self._running[order.attempt.key] = order.attempt
                 if not attempt.position:
-                    self._placed[attempt.job] = Placed(self._arrivals[attempt.job], now, [])
+                    arrival = self._arrivals[attempt.job]
+                    self._placed[attempt.job] = Placed(arrival, now, now + arrival.run_ms)
                 placed = self._placed[attempt.job]
                 placed.attempts.append(attempt)
-                heappush(self._ends, (placed.end, attempt.key, False))
+                heappush(self._ends, (placed.end, attempt.key, False, 0))
             elif isinstance(order, StopAttempt):
-                heappush(self._ends, (now, order.key, True))
+                heappush(self._ends, (now, order.key, True, 0))
+            elif isinstance(order, SetPaused) and not order.paused:
+                self._resume(order, now)
+            elif isinstance(order, SetPaused) and now < self._placed[order.key[0]].end:
+                self._paused[order.key] = now
+                answers.setdefault(worker, []).append(
+                    PauseState(order.key, order.number, True, order.spare_bytes)
+                )
+        return answers
+
+    def _resume(self, order: SetPaused, now: int) -> None:
+        key, placed = order.key, self._placed[order.key[0]]
+        placed.pauses.append((paused_at := self._paused.pop(key), now))
+        delay_ms = now - paused_at + self._pause_cost_ms
+        placed.end += delay_ms
+        self._stopped_ms[key] = self._stopped_ms.get(key, 0) + delay_ms
+        heappush(self._ends, (now + self._pause_cost_ms, key, False, order.number))
+        heappush(self._ends, (placed.end, key, False, 0))

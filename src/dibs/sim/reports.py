@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
+from itertools import product
 
 import numpy as np
 
@@ -48,8 +49,8 @@ def write_schedule(path: str, schedule: list[Placed]) -> None:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(("job", "submit", "start", "end", "cpus", "worker", "gpus"))
         for placed in schedule:
-            times = (placed.arrival.submitted_at / SECOND, placed.start / SECOND, placed.end / SECOND)
-            for attempt in placed.attempts:
+            for (start, end), attempt in product(placed.stretches, placed.attempts):
+                times = (placed.arrival.submitted_at / SECOND, start / SECOND, end / SECOND)
                 numbers = (f"{value:.15g}" for value in (*times, dict(attempt.grant)[CPU] / WHOLE))
                 writer.writerow(
                     (placed.arrival.id, *numbers, attempt.worker, " ".join(device_ids(attempt.grant)))
@@ -68,7 +69,8 @@ def plot(path: str, workload: Workload, schedules: Mapping[str, list[Placed]]) -
     figure = Figure(figsize=(10, 7), layout="constrained")
     use, waits = figure.subplots(2)
     for name, schedule in schedules.items():
-        start, end, cpu = np.array([(p.start - first, p.end - first, p.cpu) for p in schedule], float).T
+        stretches = [(start - first, end - first, p.cpu) for p in schedule for start, end in p.stretches]
+        start, end, cpu = np.array(stretches, float).T
         used_by = [np.dot(np.clip(edge, start, end) - start, cpu) for edge in edges]
         percent = 100 * np.diff(used_by) / np.diff(edges) / total_cpu(workload)
         use.stairs(percent, edges / unit_ms, label=name, baseline=None)

@@ -59,6 +59,15 @@ def arrival(
     return Arrival(job, submitted_at, min(run_ms, limit_ms or run_ms), spec)
 
 
+def all_pausable(workload: Workload) -> Workload:
+    """Returns the workload with every job pausable, apart from those on several workers."""
+    arrivals = [
+        replace(one, spec=replace(one.spec, pausable=True, preemptible=True)) if one.spec.nodes == 1 else one
+        for one in workload.arrivals
+    ]
+    return replace(workload, arrivals=arrivals)
+
+
 def resized(
     workload: Workload,
     workers: int | None = None,

@@ -6,6 +6,7 @@ from hashlib import sha256
 from msgspec import json
 from msgspec.structs import replace
 
+from dibs.model.jobs.pauses import PauseHistory
 from dibs.model.records import Attempt, Claim, JobRecord, Outcome, SchedulingSpec, TaskKey, TaskRange
 from dibs.model.resources import Amounts
 from dibs.model.states import Reason, State, job_state
@@ -20,7 +21,7 @@ TASK_RANGE = (
 ATTEMPT = (
     "job, position, number, worker, granted, started_at, lender, claim, yields, stop, stop_at, staged_at, "
     f"heir_job, heir_position, {_OUTCOME}, folder, peak_mem_bytes, cpu_ms, stdout_bytes, stderr_bytes, "
-    "grace_ms, group_name"
+    "grace_ms, group_name, pauses"
 )
 OUTPUTS = """coalesce(spans.outputs, CASE WHEN spans.state != 'succeeded' AND spans.attempts > 0 THEN (
     SELECT a.outputs FROM attempts a
@@ -123,7 +124,7 @@ def from_attempt(attempt: Attempt) -> Row:
         ),
         *(attempt.staged_at, *(attempt.heir or _NO_TASK)),
         *(_from_outcome(outcome) if outcome else (None,) * 10),
-        *(attempt.grace_ms, attempt.group),
+        *(attempt.grace_ms, attempt.group, attempt.pauses and json.encode(attempt.pauses)),
     )
 
 
@@ -139,6 +140,7 @@ def to_attempt(row: Row) -> Attempt:
         outcome=_to_outcome(row[14:24]),
         grace_ms=row[24],
         group=row[25],
+        pauses=row[26] and json.decode(row[26], type=PauseHistory),
     )
 
 

@@ -8,7 +8,8 @@ import click
 from dibs.cli.common import connect, given, json_option
 from dibs.cli.render import output, phrases
 from dibs.client.http import requests
-from dibs.model.errors import InvalidError, NotFoundError
+from dibs.model.errors import InvalidError, NotFoundError, error_context
+from dibs.model.text.units import parse_duration
 
 if TYPE_CHECKING:
     from dibs.sim.workload import Workload
@@ -46,6 +47,8 @@ _FILE = click.Path(readable=False)
 @click.option(
     "--gpus", type=click.IntRange(0, 1024), metavar="N", help="Give each simulated worker this many GPUs."
 )
+@click.option("--pausable", is_flag=True, help="Treat every job as if it had been submitted with --pausable.")
+@click.option("--pause-cost", metavar="D", help="Add this time to a job's run at each resume.  [default: 0s]")
 @click.option(
     "--schedule", metavar="OUT.csv", type=_FILE, help="Write the first policy's schedule to this CSV file."
 )
@@ -62,6 +65,8 @@ def simulate(
     machines: str | None,
     encoding: str | None,
     policies: tuple[str, ...],
+    pausable: bool,
+    pause_cost: str | None,
     schedule: str | None,
     plot: str | None,
     as_json: bool,
@@ -77,6 +82,7 @@ def simulate(
     Examples:
       dibs simulate KTH-SP2.swf.gz --plot waits.png
       dibs simulate KTH-SP2.swf --policy easy --schedule easy.csv
+      dibs simulate KTH-SP2.swf --pausable --pause-cost 60s
       dibs simulate jobs.csv --machines machines.csv --schedule out.csv
       dibs simulate --history --workers 2 --gpus 8
     """
@@ -85,14 +91,20 @@ def simulate(
 
     if history == (trace is not None):
         raise InvalidError("give a trace or --history")
+    if pause_cost is not None and not (pausable or history):
+        raise InvalidError("--pause-cost: no job of a trace is pausable", "add --pausable")
+    with error_context("--pause-cost"):
+        pause_cost_ms = parse_duration(pause_cost) if pause_cost is not None else 0
     reports.check_outputs(trace, machines, schedule, plot)
     work = traces.read(trace, encoding) if trace else _history()
     if machines:
         work.machines = csv_trace.read_machines(machines, encoding)
     work = workload.resized(work, **given(size))
+    if pausable:
+        work = workload.all_pausable(work)
     # With --json alone, a script reads one policy's figures and should not wait for three.
     names = policies or (("default",) if as_json else tuple(POLICIES))
-    schedules = {name: replay.replay(work, POLICIES[name]) for name in names}
+    schedules = {name: replay.replay(work, POLICIES[name], pause_cost_ms) for name in names}
     if not schedules[names[0]]:
         raise InvalidError("there is nothing to replay: no job has a run time and fits a worker")
     figures = {name: metrics.measure(work, placed) for name, placed in schedules.items()}
@@ -105,7 +117,10 @@ def simulate(
     else:
         header = ("POLICY", "JOBS", "SKIPPED", "MEAN WAIT", "LONGEST WAIT", "BOUNDED SLOWDOWN", "UTILISATION")
         gpu_header = ("GPU UTILISATION",) if "gpu_utilisation" in figures[names[0]] else ()
-        output.table(header + gpu_header, (_row(name, found) for name, found in figures.items()))
+        pause_header = ("PAUSES",) if "pauses" in figures[names[0]] else ()
+        output.table(
+            header + gpu_header + pause_header, (_row(name, found) for name, found in figures.items())
+        )
 
 
 def _history() -> "Workload":
@@ -125,4 +140,5 @@ def _row(name: str, found: dict[str, float]) -> tuple[object, ...]:
         *(phrases.duration(found["mean_wait_s"]), phrases.duration(found["max_wait_s"])),
         f"{found['mean_bounded_slowdown']:.2f}",
         *(f"{found[share]:.1%}" for share in ("utilisation", "gpu_utilisation") if share in found),
+        *([found["pauses"]] if "pauses" in found else ()),
     )

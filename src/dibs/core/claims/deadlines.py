@@ -9,6 +9,7 @@ from dibs.core.due_times import DueTimes
 from dibs.core.events import EventContext
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.model.states import Kind
 from dibs.model.text.timestamps import NEVER
 
 
@@ -45,6 +46,9 @@ class Deadlines:
                 run.own_end(run.task_range.spec),
                 timeline.holds_until(run.grant, self._context.now),
             )
+            if run.pause:  # A paused attempt may hold nothing that downtime takes, and must go all the same.
+                downtime = (one.start for one in worker.calendar if one.kind is Kind.DOWNTIME)
+                deadline = min(deadline, next(downtime, NEVER))
             # An attempt that should be gone by now must not push out those that started beside the booking.
             if (until := min(own_end, deadline)) > self._context.now:
                 timeline.take(run.grant, until)
@@ -86,9 +90,15 @@ class Deadlines:
             # The grace period is cut to half of a short stay, or the attempt would be stopped as soon as it
             # started.
             stay_ms = deadline - (run.attempt.started_at or 0)
-            self._stops.set(run, deadline - min(run.task_range.spec.grace_ms, stay_ms // 2))
+            pausing = run.pauses_for_bookings and run.supports_pause and not run.worker.parent_claim
+            notice_ms = run.pause_ms if pausing else run.task_range.spec.grace_ms
+            self._stops.set(run, deadline - min(notice_ms, stay_ms // 2))
         else:
             self.forget(run)
+
+    def postpone(self, run: ActiveAttempt, until: int) -> None:
+        """Makes an attempt that has been due, and is being paused, due again at that time."""
+        self._stops.set(run, until)
 
     def forget(self, run: ActiveAttempt) -> None:
         self._stops.set(run, NEVER)

@@ -379,7 +379,7 @@ class Claims:
         user's earmark or next booking needs that capacity, and if quotas and guarantees allow it.
         """
         parent_claim = run.worker.parent_claim
-        if not parent_claim or run.attempt.stop or run.task_range.spec.claim is not None:
+        if not parent_claim or run.attempt.stop or run.pause or run.task_range.spec.claim is not None:
             return False
         waiting = [earmark.lane for earmark in self._earmarks.get(parent_claim.worker, ())]
         waiting += self._fleet.pools.first_lanes() if self._fleet.pools.pooled(run.grant) else []
@@ -460,7 +460,7 @@ class Claims:
                 self.unschedule(claim)
                 self.activate(claim)
         for run in deadlines.take_due():
-            if not self._may_stay(run):
+            if not (self._may_stay(run) or self._runs.pauses.spare_for_booking(run)):
                 self._evict(run)
 
     def _can_open(self, claim: Claim) -> bool:

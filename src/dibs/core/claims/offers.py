@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from dibs.core.claims.timeline import Timeline, needed_ms, unbooked
+from dibs.core.claims.timeline import Timeline, beside_paused, needed_ms, unbooked
 from dibs.core.placement.earmarks import Earmarks, usable_capacity
 from dibs.core.workers.capacity import Capacity, within
 from dibs.core.workers.fleet import Fleet
@@ -47,6 +47,8 @@ def offers(
         for length_ms, of_pools in pooled.items():
             capacity = within(usable_capacity(unbooked(worker, length_ms, now), ahead, spec, now), caps)
             capacity = within(capacity, of_pools) if of_pools else capacity
+            if worker.paused:
+                capacity = beside_paused(worker, capacity, spec.claim_ms, now)
             if grant := worker.fit(spec.shape, capacity):
                 grant = filled(grant, capacity) if fill else grant
                 until = now + spec.claim_ms

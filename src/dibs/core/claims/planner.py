@@ -1,7 +1,8 @@
 """Finds a worker and a time for a booking. Planning changes nothing: a `Book` event enters the result.
 
 A booking counts on each attempt using its whole time limit, and on a preemptible attempt stopping within its
-grace period. An attempt with no limit therefore blocks its capacity at every future time. The booking must
+grace period. An attempt with no limit therefore blocks its capacity at every future time. A pausable attempt
+gives up only its CPUs and GPUs. The booking must
 also fit in its user's and group's quota, together with all else that they hold during its period. It must
 leave other groups their guarantees, and must not delay the earmarked start of a job that goes before it.
 What it needs of the site's pools must be free on their timeline as well.
@@ -223,6 +224,13 @@ class Planner:
         booked = worker.calendar.during(request.start, until) if known else ()
         without = {claim for claim in booked if claim.id == request.id or claim.id in ignored}
         timeline = Timeline(worker, end_of, without, (request.start, until))
+        for run in worker.runs.values():
+            if (
+                run.task_range.spec.pausable
+                and _gives_way(run, request)
+                and run.task_range.job not in ignored
+            ):
+                timeline.reserve(run.kept, end_of(run), run.own_end(run.task_range.spec))
         for earmark in self._protected(request, worker):
             if worker is self._fleet.pools:
                 spec = earmark.lane.spec
@@ -419,7 +427,9 @@ class Planner:
         runs.sort(key=lambda run: run.attempt.started_at or 0)
         holders = [(claim.id, claim.priority) for claim in booked]
         holders += [
-            (run.task_range.job, run.task_range.spec.priority) for run in runs if not _gives_way(run, request)
+            (run.task_range.job, run.task_range.spec.priority)
+            for run in runs
+            if not _gives_way(run, request) or (run.task_range.spec.pausable and matters(run.kept))
         ]
         # An earmark's job has not started, so it can be in the way but cannot be displaced.
         return holders + [(earmark.job, NEVER) for earmark in self._protected(request, worker) if short]
@@ -467,6 +477,8 @@ class Planner:
 def _gives_way(run: ActiveAttempt, request: Claim) -> bool:
     """Whether a booking may count on preempting an attempt. One within another group's guarantee is safe."""
     safe = run.guaranteed and not run.beyond_quota and request.counts and run.attempt.group != request.group
+    if run.task_range.spec.pausable:
+        return not safe and request.kind is not Kind.DOWNTIME and (run.is_paused or run.can_pause)
     return run.task_range.spec.preemptible and not safe
 
 

@@ -76,7 +76,7 @@ class ClaimTasks:
         for lane in self._ranking.heads(
             lambda group: fitting, claim.user, lambda table: table.may_fit(inner.free)
         ):
-            length_ms = needed_ms(lane.spec) if may_yield else lane.spec.claim_ms
+            length_ms = needed_ms(lane.spec) if may_yield and not lane.spec.pausable else lane.spec.claim_ms
             if (
                 not (lane.spec.lease or lane.spec.claim)
                 and lane.spec.nodes == 1
@@ -99,6 +99,8 @@ class ClaimTasks:
 
     def _start(self, lane: Lane, claim: Claim, inner: WorkerState) -> bool:
         """Tries to start the lane's first task in a claim. Returns whether the queue changed."""
+        if inner.paused and any(run.resumes_by is not None for run in inner.paused):
+            return False  # An attempt that waits to resume goes first.
         if self._tasks.capped(lane.head):
             self._tasks.park(lane)
         elif grant := inner.fit(lane.spec.shape, inner.free):

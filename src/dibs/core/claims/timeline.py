@@ -1,7 +1,8 @@
 """Works out one worker's free capacity from now on, from the ends of its attempts and its bookings.
 
 A task with a time limit starts only if it would end before a booking needs its capacity. A task with no
-limit, a preemptible task and a lease may start in a shorter gap, and are stopped for the booking.
+limit, a preemptible task and a lease may start in a shorter gap, and are stopped for the booking. A
+pausable task is paused instead.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -12,8 +13,10 @@ from dibs.core.claims.calendar import changes_by
 from dibs.core.workers.capacity import Capacity, give, lacking, take, with_freed, within
 from dibs.core.workers.gpu_access import Consider
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.model.jobs.pauses import while_paused
 from dibs.model.records import Claim, SchedulingSpec
 from dibs.model.resources import Amounts, Shape
+from dibs.model.states import Kind
 from dibs.model.text.timestamps import NEVER
 
 _FEW_BOOKINGS = 8
@@ -78,6 +81,8 @@ class Timeline:
 
     def reserve(self, grant: Amounts, start: int, end: int) -> None:
         """Takes a grant over [start, end)."""
+        if not grant:
+            return
         for moment in (start, end):
             if moment < NEVER and self._moments[index := self._index(moment)] != moment:
                 self._moments = np.insert(self._moments, index + 1, moment)
@@ -149,9 +154,45 @@ def needed_ms(spec: SchedulingSpec) -> int:
     return spec.claim_ms
 
 
+def needed_on(worker: WorkerState, spec: SchedulingSpec, now: int) -> int:
+    """Works like `needed_ms`, but gives a pausable task no gap that it would have to be stopped after."""
+    if spec.pausable and spec.limit_ms is not None:
+        kept = while_paused(spec.shape.amounts)
+        for booking in worker.calendar.during(now, now + spec.claim_ms):
+            take(left := dict(worker.total), booking.grant)
+            if booking.kind is Kind.DOWNTIME or lacking(left, kept) or not worker.can_pause(spec.shape.least):
+                return spec.claim_ms
+    return needed_ms(spec)
+
+
 def unbooked(worker: WorkerState, length_ms: int, now: int) -> Capacity:
     """Returns the capacity that is free now, and that no booking needs within `length_ms`."""
     if not worker.calendar.starts_before(now + length_ms):
         return worker.free
-    capacity = Timeline(worker).capacity(now, min(NEVER, now + length_ms))
+    timeline = Timeline(worker)
+    for run in worker.runs.values():
+        if run.deadline < NEVER and run.pauses_for_bookings and not run.is_paused and run.can_pause:
+            timeline.reserve(run.kept, run.ends_at, NEVER)
+    capacity = timeline.capacity(now, min(NEVER, now + length_ms))
     return {name: min(amount, worker.free[name]) for name, amount in capacity.items()}
+
+
+def beside_paused(
+    worker: WorkerState,
+    capacity: Capacity,
+    length_ms: int,
+    now: int,
+    yielding: Collection[ActiveAttempt] = (),
+) -> Capacity:
+    """Returns the part of `capacity` that a task may hold that long, and delay no paused attempt's way back.
+
+    The attempts in `yielding` are paused for the task, or stay paused for it.
+    """
+    for run in worker.paused:
+        if (back := run.resumes_by) is None or run in yielding or now + length_ms <= back < NEVER:
+            continue
+        moment = now if back == NEVER else back
+        active = (one for one in yielding if one.resumes_by is not None or not one.is_paused)
+        freed = (one.lent for one in active if (one.resumes_by or 0) <= moment < one.ends_at)
+        capacity = within(capacity, with_freed(run.spare, freed))
+    return capacity

@@ -1,11 +1,12 @@
 """Explains what keeps a queued task off one worker.
 
-Three causes are checked in turn: too little is free or open to the task's user, a booking needs the free
-capacity, or that capacity is earmarked for another job.
+Four causes are checked in turn: too little is free or open to the task's user, a booking needs the free
+capacity, a paused job needs it to resume, or it is earmarked for another job.
 """
 
-from dibs.core.claims.timeline import Timeline, needed_ms, unbooked
+from dibs.core.claims.timeline import Timeline, beside_paused, needed_on, unbooked
 from dibs.core.explain.answer import Why, job_ids
+from dibs.core.explain.pauses import pauses_for, ways_back
 from dibs.core.explain.unschedulable import gpu_need
 from dibs.core.placement.earmarks import Earmark, plan, usable_capacity
 from dibs.core.queue.queue import Lane
@@ -46,8 +47,14 @@ class Obstacles:
             if not worker.fit(spec.shape, worker.free, gpus=Consider.ALL):
                 self._shortage(worker)
             self._idle_holders(worker)
-        elif not worker.fit(spec.shape, unbooked(worker, needed_ms(spec), self._now)):
+            pauses_for(why, self._core, worker, self._task_range, self._now)
+        elif not worker.fit(spec.shape, unbooked(worker, needed_on(worker, spec, self._now), self._now)):
             self._booked(worker)
+        elif not worker.fit(spec.shape, beside_paused(worker, worker.free, spec.claim_ms, self._now)):
+            if (back := ways_back(why, self._core, worker, self._now)) < NEVER and (
+                hint := self._shorter(back)
+            ):
+                why.hints.append(hint)
         elif not worker.fit(spec.shape, usable_capacity(worker.free, others, spec, self._now)):
             self._earmarked_for_other(
                 next(earmark for earmark in others if not earmark.allows_backfill(spec, self._now))
@@ -156,7 +163,10 @@ class Obstacles:
             if run.task_range.spec.preemptible and not (run.attempt.stop or run.guaranteed)
             if run.task_range.spec.priority < self._top_priority
         ]
-        return bool(worker.fit(self._spec.shape, with_freed(worker.free, (run.grant for run in runs))))
+        pausable = [run for run in runs if run.task_range.spec.pausable]
+        freed = [run.grant for run in runs if run not in pausable]
+        freed += [run.lent for run in pausable if run.can_pause and not run.is_paused]
+        return bool(worker.fit(self._spec.shape, with_freed(worker.free, freed)))
 
     def _earmarked_for_other(self, earmark: Earmark) -> None:
         job, name = earmark.lane.head.job, earmark.worker.name

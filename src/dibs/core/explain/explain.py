@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from dibs.core.explain import start_estimate
 from dibs.core.explain.answer import Why, job_ids
 from dibs.core.explain.blockers import Obstacles, closed_gpus
+from dibs.core.explain.pauses import explain_pause, ways_back
 from dibs.core.explain.pools import short_of_pools
 from dibs.core.explain.selectors import accepted_workers
 from dibs.core.explain.sharing import SharingRules
@@ -52,7 +53,10 @@ def explain(
         _waiting(why, core.tasks.jobs[task_range.job], task_range, now)
     elif task_range.state is State.PREPARING:
         _preparing(why, core.runs.by_range[task_range])
-    elif run := core.runs.by_range.get(task_range):
+    elif (run := core.runs.by_range.get(task_range)) and run.pause:
+        explain_pause(why, core, run, now)
+        return why
+    elif run:
         why.add("next", f"It has been sent to {run.worker.name}, and starts when a task there ends.")
     elif task_range.spec.claim and core.fleet.confines(task_range.spec):
         _step_waits(why, task_range.spec)
@@ -138,6 +142,7 @@ def _inside(why: Why, core: Scheduler, claim: Claim, shape: Shape, now: int) -> 
         why.start = max(now, claim.start)
     elif inner := core.claims.open.get(claim.id):
         ids = job_ids(list(inner.runs.values()))
+        ways_back(why, core, inner, now)
         trouble = inner.parent_claim and inner.parent_claim.worker.fault
         cause = (
             f"its worker takes no work: {trouble}" if trouble else f"it is in use by {core.claims.named(ids)}"

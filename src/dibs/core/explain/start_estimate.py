@@ -83,6 +83,10 @@ class _Forecast:
         self._now = now
         self._capacity = dict(worker.free)
         self._ends: list[tuple[int, Amounts]] = [(run.ends_at, run.grant) for run in worker.runs.values()]
+        for run in worker.paused:
+            if run.resumes_by is not None:  # The task is taken to start only after the way back.
+                take(self._capacity, run.lent)
+                self._ends.append((run.ends_at, run.lent))
         heapify(self._ends)
         self._timeline = Timeline(worker) if worker.calendar else None
 

@@ -75,6 +75,11 @@ class Admission:
                 self.check_priority(spec.user, spec.group, spec.priority, submit.admin or preset)
                 self.check_times(spec)
                 _check_continuing(spec)
+                if spec.pausable and spec.nodes > 1:
+                    raise InvalidError(
+                        "--pausable and --nodes cannot be used together",
+                        "a job on several workers can be --preemptible instead",
+                    )
                 self._check_deadline(spec)
                 self.check_needs(spec, wait_for_worker)
         if task_ranges and self._overflow(task_ranges):
@@ -290,7 +295,9 @@ class Admission:
         if run.worker.parent_claim:
             return run.deadline
         needed_at = [run.pool_deadline if run.drawn_from else NEVER]
-        for place in () if run.task_range.spec.preemptible else self._fleet.places(run.worker, run.grant):
+        for place in (
+            () if run.task_range.spec.preemptible or run.pause else self._fleet.places(run.worker, run.grant)
+        ):
             if place.calendar:
                 timeline = Timeline(place, lambda other: 0 if other is run else other.ends_at)
                 needed_at.append(timeline.holds_until(run.grant, self._context.now))
@@ -360,7 +367,8 @@ class Admission:
             self._check_longer_quota(counted, job)
             self._check_longer_guarantee(counted, job)
         for run, spec in longer.items():
-            end, started_at = run.own_end(spec), run.attempt.started_at or 0
+            # Each pause has moved the start from which the limit counts.
+            end, started_at = run.own_end(spec), self._context.now - run.ran_ms(self._context.now)
             if (booked_at := self._booked_from(run)) < end:
                 most = format_duration(booked_at - started_at - spec.grace_ms)
                 limit = "its worker's allocation" if booked_at == run.worker.ends_at else "a booking"
@@ -368,6 +376,14 @@ class Admission:
                     f"job {run.task_range.job} can have at most {most}: {limit} limits it",
                     f"use --time {most}",
                 )
+            for other in run.worker.paused:
+                if run.ends_at <= (back := other.resumes_by or 0) < end and exceeded(other.spare, run.grant):
+                    most = format_duration(back - started_at - spec.grace_ms)
+                    raise BusyError(
+                        f"job {run.task_range.job} can have at most {most}: "
+                        f"job {other.task_range.job} is paused, and needs its capacity to resume",
+                        f"use --time {most}",
+                    )
             for earmark in self._earmarks.get(run.worker, ()):
                 head = earmark.lane.head
                 ahead = (-head.spec.priority, head.queued_at, head.job)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from dibs.core.claims.deadlines import Deadlines
 from dibs.core.events import Dispatch, EventContext
 from dibs.core.jobs.more_memory import MoreMemory
+from dibs.core.jobs.pauses import PAUSED_GRACE_MS, Pauses
 from dibs.core.jobs.retry_policy import apply_retry_policy, wants_another_attempt
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.queue.queue import Lane
@@ -54,6 +55,7 @@ class Attempts:
         `Deduplication` reads and clears this after each event.
         """
         self.deadlines = Deadlines(context, fleet)
+        self.pauses = Pauses(context, fleet, shares, self.deadlines, self.charge)
 
     def load(self, attempt: Attempt, task_range: TaskRange, inside: WorkerState | None) -> None:
         run = self.by_range[task_range] = ActiveAttempt(
@@ -73,6 +75,8 @@ class Attempts:
                 run.worker.host.staged[attempt.key] = run
             if not inside:
                 self._shares.hold(run, loading=True)
+            if run.pause:
+                self.pauses.track(run)
 
     def dispatch(
         self,
@@ -229,6 +233,8 @@ class Attempts:
         attempt, now = run.attempt, self._context.now
         if attempt.stop is None:
             attempt.stop_at = now
+            if run.pause and run.pause.retaken_at is None:
+                grace_ms = min(PAUSED_GRACE_MS, NEVER if grace_ms is None else grace_ms)
         # `grace_ms` counts from now, and can only bring the kill forward.
         total_ms = NEVER if grace_ms is None else now - (attempt.stop_at or now) + grace_ms
         if shortened := total_ms < run.grace_ms:
@@ -239,6 +245,8 @@ class Attempts:
             attempt.stop is Reason.REQUEUED and reason in (Reason.PREEMPTED, Reason.SIBLING)
         ):
             attempt.stop = reason
+        if run.pause:
+            self.pauses.track(run)
         run.ends_at = run.end_under(run.task_range.spec)
         if not run.worker.parent_claim:
             self._fleet.touch(run.worker)
@@ -276,14 +284,14 @@ class Attempts:
         self._fleet.claim(run)
         self._shares.hold(run)
         # The attempt will be charged from its start, but the claim has paid for the time until now.
-        self.charge(run, self._context.now, run.attempt.started_at or self._context.now)
+        self.charge(run, self._context.now, run.attempt.charged_until(self._context.now))
         self.deadlines.review_for(run)
         self._context.changes.attempts[run.attempt.key] = run.attempt
 
     def charge(self, run: ActiveAttempt, start: int, end: int, whole: bool = False) -> None:
         """Adds the time for which an attempt or a claim held its grant to the hours of `dibs usage`."""
         self._shares.record_run(run, end - start, whole)
-        charge = (run.task_range.spec.user, run.attempt.group, run.grant, start, end)
+        charge = (run.task_range.spec.user, run.attempt.group, run.attempt.grant, start, end)
         self._context.changes.charges.append(charge)
 
     def withdraw(self, run: ActiveAttempt) -> None:
@@ -323,7 +331,7 @@ class Attempts:
         overcounted_ms = 0
         if true_start and attempt.started_at:
             overcounted_ms = self._context.now - attempt.started_at - (outcome.ended_at - true_start)
-        self._release(run, overcounted_ms)
+        self._release(run, overcounted_ms, outcome.ended_at)
         if true_start and attempt.started_at:
             job = self._tasks.jobs[run.task_range.job]
             job.started_at = true_start if job.started_at == attempt.started_at else job.started_at
@@ -346,7 +354,8 @@ class Attempts:
         ran_ms = outcome.ended_at - attempt.started_at
         if ran and not run.worker.parent_claim:
             whole = outcome.reason not in (Reason.PREEMPTED, Reason.LOST)
-            self.charge(run, attempt.started_at, outcome.ended_at, whole)
+            since = attempt.charged_until(outcome.ended_at) if attempt.pauses else attempt.started_at
+            self.charge(run, since, outcome.ended_at, whole)
         if attempt.stop is Reason.CANCELLED and (outcome.reason or run.task_range.spec.recurs):
             detail = outcome.detail if outcome.reason is Reason.CANCELLED else None
             outcome = replace(outcome, reason=Reason.CANCELLED, detail=detail)
@@ -389,7 +398,7 @@ class Attempts:
             shared = replace(verdict, ended_at=outcome.ended_at, detail=detail, outputs=outputs)
             self._follow_up(rank, shared, ran_ms, worker)
 
-    def _release(self, run: ActiveAttempt, overcounted_ms: int = 0) -> None:
+    def _release(self, run: ActiveAttempt, overcounted_ms: int = 0, ended_at: int = 0) -> None:
         del (self.ready if run.task_range in self.ready else self.by_range)[run.task_range]
         if run.worker.staged.pop(run.attempt.key, None):
             self._fleet.prepare_dirty[run.worker] = None
@@ -397,6 +406,8 @@ class Attempts:
             del run.worker.window[run.attempt.key]
         else:
             self._give_back(run, overcounted_ms)
+            if run.pause:
+                self.pauses.close(run, ended_at)
         self._unstage(run.task_range)
 
     def _give_back(self, run: ActiveAttempt, overcounted_ms: int = 0) -> None:

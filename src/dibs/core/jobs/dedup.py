@@ -92,7 +92,7 @@ class Deduplication:
             self._runs.by_range.get(task_range),
             self._groups.get(self._keys.get(task_range) or ("", task_range.spec), {}),
         )
-        if not run or task_range.state is not State.RUNNING or run.attempt.stop:
+        if not run or task_range.state is not State.RUNNING or run.attempt.stop or run.pause:
             return False
         if task_range.spec.admin_limit_ms is not None or task_range.spec.admin_priority is not None:
             return False

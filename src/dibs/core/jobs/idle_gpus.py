@@ -121,9 +121,9 @@ class IdleGpus:
         workers, now = self._fleet.workers, self._context.now
         # The attempts inside a lease or booking are not among a worker's `runs`.
         idle = {
-            run: idle_ms
+            run: min(idle_ms, now - run.attempt.charged_until(now)) if run.attempt.pauses else idle_ms
             for name, key, idle_ms in event.holders
-            if name in workers and (run := workers[name].runs.get(key))
+            if name in workers and (run := workers[name].runs.get(key)) and not run.pause
         }
         ranked: set[int] = set()
         for run, idle_ms in idle.items():
@@ -145,7 +145,9 @@ class IdleGpus:
         if holder.lease and holder.lease.state is not ClaimState.ACTIVE:
             return False
         return all(
-            run.worker.online and not run.attempt.stop and run.worker.runs.get(run.attempt.key) is run
+            run.worker.online
+            and not (run.attempt.stop or run.pause)
+            and run.worker.runs.get(run.attempt.key) is run
             for run in holder.runs
         )
 

@@ -14,9 +14,11 @@ from dibs.model.records import Claim, SchedulingSpec
 from dibs.model.resources import CPU, MEM, PEAK, Shape
 from dibs.model.text.escaping import quote_short
 from dibs.model.text.timestamps import NEVER
-from dibs.model.text.units import format_duration, format_size
+from dibs.model.text.units import SECOND, format_duration, format_size
 
 _MIB = 2**20
+_SHELL_SLACK_MS = 30 * SECOND
+"""A lease outlasts its shell's time limit by this, so that the shell has time to start and to stop."""
 
 
 class UserLimits:
@@ -110,8 +112,12 @@ class UserLimits:
         """
         names = (MAX_TIME, MAX_BOOKING_LENGTH) if lease.lent else (MAX_TIME,)
         limits = (self._shares.time_limit(name, lease.user, lease.group) for name in names)
+        shell = ((lease.limit_ms or NEVER) + _SHELL_SLACK_MS, "the time limit of its shell")
         return min(
-            (self._policy.lease_age_ms, "the site's longest lease age"), *limits, key=lambda one: one[0]
+            (self._policy.lease_age_ms, "the site's longest lease age"),
+            *limits,
+            shell,
+            key=lambda one: one[0],
         )
 
     def booking_excess(self, booking: Claim, before: Claim | None, now: int) -> str | None:

@@ -14,7 +14,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from dibs.core.claims.timeline import Timeline, needed_ms
+from dibs.core.claims.timeline import Timeline, needed_on
 from dibs.core.queue.queue import Lane, precedence
 from dibs.core.workers.capacity import Capacity, give, lacking, take, with_freed, within
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
@@ -61,6 +61,10 @@ class Earmark(Struct, eq=False):
         """Whether the earmark holds back new work of that priority."""
         return self.lane.guaranteed or self.lane.precedence >= precedence(priority)
 
+    def predates(self, run: ActiveAttempt) -> bool:
+        """Whether the lane has been waiting, with no start, since before the attempt started."""
+        return (self.lane.moved_at, self.job) < (run.attempt.started_at or 0, run.task_range.job)
+
     def expected_grant(self, start: int, end: int) -> Amounts:
         """Gives what the task would take over that period. Only `spare` is kept, so it is fitted again."""
         worker, shape = self.worker, self.lane.spec.shape
@@ -78,11 +82,13 @@ class Earmark(Struct, eq=False):
     def allows_backfill(self, spec: SchedulingSpec, now: int, borrow: bool = True) -> bool:
         """Whether a task would be gone in time, so that it may use more than `spare`.
 
-        With `borrow`, that includes a task that can be preempted for this earmark.
+        With `borrow`, that includes a task that can be preempted for this earmark. A pausable task is left
+        out, since it would keep its memory.
         """
         if spec.claim_ms <= self.gap_ms(now):
             return True
-        return borrow and spec.preemptible and not self.preempting and self.goes_before(spec.priority)
+        stoppable = spec.preemptible and not spec.pausable
+        return borrow and stoppable and not self.preempting and self.goes_before(spec.priority)
 
     def gap_ms(self, now: int) -> int:
         """Returns for how long a task that starts now may use more than `spare`, or less than 0."""
@@ -115,34 +121,49 @@ def plan(lane: Lane, worker: WorkerState, now: int) -> Earmark | None:
     if worker.allocation:
         # On a borrowed worker every attempt has an end, and nothing can run after the allocation's.
         return _around_bookings(lane, worker, now)
-    if worker.calendar and (around := _around_bookings(lane, worker, now)):
+    if (worker.calendar or worker.paused) and (around := _around_bookings(lane, worker, now)):
         return around
-    now_free, runs = dict(worker.free), []
+    now_free, held = dict(worker.free), dict[ActiveAttempt, Amounts]()
     for run in worker.runs.values():
+        amounts = run.grant
         if run.task_range.spec.preemptible and run.yields_to(lane):
-            give(now_free, run.grant)
-        elif not run.never_ends:
-            runs.append(run)
-    runs.sort(key=_ends_at)
+            give(now_free, amounts)
+            if not (run.task_range.spec.pausable and (amounts := run.kept_from(lane))):
+                continue
+            take(now_free, amounts)
+        elif run.resumes_by is not None:
+            take(now_free, run.lent)
+            amounts += run.lent
+        if not run.never_ends:
+            held[run] = amounts
+    runs = sorted(held, key=_ends_at)
     capacity, start, freed = dict(now_free), 0, 0
     while not (grant := worker.fit(shape, capacity, stretch=False)):
         if freed == len(runs):
             return None
         start = runs[freed].ends_at
         while freed < len(runs) and runs[freed].ends_at == start:
-            give(capacity, runs[freed].grant)
+            give(capacity, held[runs[freed]])
             freed += 1
     if start == NEVER:
-        return _drain(lane, worker, grant, now_free, runs)
+        spare, waits_for, gathers = drain(grant, now_free, {run: held[run] for run in runs})
+        return Earmark(lane, lane.head.job, worker, worker.version, NEVER, spare, waits_for, pinned=gathers)
     take(capacity, grant)
     return Earmark(lane, lane.head.job, worker, worker.version, start, capacity, runs[:freed])
 
 
 def _around_bookings(lane: Lane, worker: WorkerState, now: int) -> Earmark | None:
-    """Earmarks the first gap between bookings that is long enough, if time limits make one certain."""
+    """Earmarks the first gap between bookings and ways back that is long enough, if one is certain."""
     head, shape = lane.head, lane.spec.shape
     timeline = Timeline(worker, lambda run: 0 if run.yields_to(lane) else max(now + 1, run.ends_at))
-    if not (found := timeline.earliest(shape, needed_ms(lane.spec), now)):
+    length_ms = needed_on(worker, lane.spec, now)
+    for run in worker.runs.values():
+        if run.task_range.spec.pausable and run.yields_to(lane):
+            timeline.reserve(run.kept_from(lane), 0, run.own_end(run.task_range.spec))
+        elif run.resumes_by is not None:
+            timeline.reserve(run.lent, now if run.resumes_by == NEVER else run.resumes_by, run.ends_at)
+            length_ms = lane.spec.claim_ms
+    if not (found := timeline.earliest(shape, length_ms, now)):
         return None
     start, spare = found
     take(spare, worker.fit(shape, spare, stretch=False) or ())
@@ -152,18 +173,19 @@ def _around_bookings(lane: Lane, worker: WorkerState, now: int) -> Earmark | Non
     return Earmark(lane, head.job, worker, -1, start, spare, waits_for, after_downtime=emptied)
 
 
-def _drain(
-    lane: Lane, worker: WorkerState, grant: Amounts, free: Capacity, runs: list[ActiveAttempt]
-) -> Earmark:
-    """Makes an earmark that waits for attempts with no time limit.
+def drain(
+    grant: Amounts, free: Capacity, runs: dict[ActiveAttempt, Amounts]
+) -> tuple[Capacity, list[ActiveAttempt], bool]:
+    """Plans for a grant that waits for attempts with no time limit, each of which holds the given amounts.
 
-    With no end to count on, others may take only what the task will not need whichever attempt ends first.
+    With no end to count on, others may take only what the grant will not need whichever attempt ends first.
+    Returns that capacity, the attempts that are waited for, and whether several of them must end.
     """
     needed = dict(grant)
     certain: Capacity = {}
     waits_for: dict[ActiveAttempt, None] = {}
     gathers = False
-    held = [(run, dict(run.grant)) for run in runs]
+    held = [(run, dict(amounts)) for run, amounts in runs.items()]
     for missing in lacking(free, grant):
         holders = [(run, amounts) for run, amounts in held if amounts.get(missing)]
         waits_for.update((run, None) for run, _ in holders)
@@ -175,7 +197,7 @@ def _drain(
         gathers |= any(amounts[missing] < needed[missing] for _, amounts in holders)
     spare = with_freed(free, [tuple(certain.items())])
     take(spare, grant)
-    return Earmark(lane, lane.head.job, worker, worker.version, NEVER, spare, list(waits_for), pinned=gathers)
+    return spare, list(waits_for), gathers
 
 
 def earmark_rank(earmark: Earmark) -> tuple[int, float]:

@@ -10,7 +10,7 @@ from copy import copy
 from itertools import islice
 
 from dibs.core.claims.lifecycle import Claims
-from dibs.core.claims.timeline import needed_ms, unbooked
+from dibs.core.claims.timeline import beside_paused, needed_ms, unbooked
 from dibs.core.events import EventContext
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement.earmarks import Earmark, Earmarks, plan, usable_capacity
@@ -174,7 +174,7 @@ class IdleVictims:
         if self._selection.score(spec, worker) is None:
             return None
         caps = {name: most // spec.nodes for name, most in (self._quotas.caps(lane) or {}).items()}
-        free = within(unbooked(trial, needed_ms(spec), now), caps)
+        free = beside_paused(trial, within(unbooked(trial, needed_ms(spec), now), caps), spec.claim_ms, now)
         if self._guarantees.enabled:
             free = within(free, self._guarantees.caps(lane, worker))
         return trial.fit(spec.shape, usable_capacity(free, held, spec, now))

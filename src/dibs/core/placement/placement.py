@@ -6,6 +6,9 @@ A decision has two steps:
    preempts other attempts if it may, or gets an earmark.
 2. Backfill: start any other task that fits without delaying an earmark.
 
+Where attempts are pausable, a short task that neither step has started may then have some of them paused. In
+every step, a task must leave the paused attempts their ways back.
+
 Every start changes the ranking, so a start is followed by a new walk. The exception is a start in step 2 that
 touches no earmark. A worker with no earmark goes to the best lanes that fit, which are ranked anew for each
 start, and one walk then serves for all of those starts. A large fleet may also keep its earmarks from one
@@ -21,13 +24,15 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct
 
 from dibs.core.claims.lifecycle import Claims
-from dibs.core.claims.timeline import needed_ms, unbooked
+from dibs.core.claims.timeline import beside_paused, needed_ms, needed_on, unbooked
 from dibs.core.events import EventContext
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement import multi_node, preemption
 from dibs.core.placement.earmarks import Earmark, Earmarks, earmark_rank, plan, usable_capacity
 from dibs.core.placement.selector_scores import Selection
+from dibs.core.placement.short_jobs import ShortJobs
+from dibs.core.placement.way_back import WaysBack
 from dibs.core.queue.group_table import GroupTable
 from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.queue import Lane, LaneGroup, Queue
@@ -35,10 +40,12 @@ from dibs.core.queue.quotas import Quotas
 from dibs.core.queue.ranking import Ranking
 from dibs.core.queue.shape_index import ShapeSet
 from dibs.core.queue.usage_table import Mask
-from dibs.core.workers.capacity import Capacity, tightest, within
+from dibs.core.workers.capacity import Capacity, lacking, tightest, within
 from dibs.core.workers.fleet import FEW, Fleet
-from dibs.core.workers.worker import WorkerState
+from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.model.jobs.pauses import PauseCause, while_paused
 from dibs.model.policy import Policy
+from dibs.model.records import SchedulingSpec
 from dibs.model.resources import CPU, Amounts
 from dibs.model.states import Reason
 from dibs.model.text.timestamps import NEVER
@@ -82,6 +89,7 @@ class Placement:
         claims: Claims,
         selection: Selection,
         earmarks: Earmarks,
+        ways_back: WaysBack,
     ) -> None:
         self._context = context
         self._policy = policy
@@ -96,6 +104,8 @@ class Placement:
         self._selection = selection
         self._earmarks = earmarks
         """The scheduler's one table of earmarks. Other parts read it, and only this class changes it."""
+        self._ways_back = ways_back
+        self._short_jobs = ShortJobs(context, policy, queue, fleet, runs.pauses, quotas, guarantees, earmarks)
         self._by_lane: dict[Lane, Earmark] = {}
         """One of the earmarks of each lane that has any."""
         self._renewed_at = 0
@@ -106,9 +116,14 @@ class Placement:
 
     def decide(self) -> None:
         walk = not self._may_keep_earmarks()
+        changed = list(self._fleet.placement_dirty) if self._fleet.pausable else []
         while self._queue.lanes:
             self._prepare_to_start()
-            if not ((walk and self._serve_best_heads()) or (self._policy.backfill and self._fill_gaps())):
+            if not (
+                (walk and self._serve_best_heads())
+                or (self._policy.backfill and self._fill_gaps())
+                or (self._fleet.pausable and self._serve_short_lanes(changed))
+            ):
                 break
             walk = True
         else:
@@ -131,6 +146,8 @@ class Placement:
     def _prepare_to_start(self) -> None:
         self._review()
         self._fleet.index.revise_packing()
+        if self._runs.pauses.workers:
+            self._ways_back.review()
 
     @property
     def _limited(self) -> bool:
@@ -348,12 +365,34 @@ class Placement:
         else:
             tasks = self._may_start(lane)
             victims, made = preemption.choose_victims(lane, tasks, workers, earmarks, self._context.now)
-        for run in victims:
-            self._runs.stop(run, Reason.PREEMPTED, run.notice_ms(lane.guaranteed))
-            self._ranking.reopen(run.task_range.spec)
+        for run, paused in victims.items():
+            if paused:
+                self._pause(run, preemption.pause_cause(run, lane), lane)
+            else:
+                self._runs.stop(run, Reason.PREEMPTED, run.notice_ms(lane.guaranteed))
+                self._ranking.reopen(run.task_range.spec)
         # Capacity that comes only from cancelled attempts is not kept for this lane.
-        stops = (run.attempt.stop for earmark in made for run in earmark.waits_for)
-        return made if Reason.PREEMPTED in stops else []
+        leaving = (run for earmark in made for run in earmark.waits_for)
+        return made if any(run.attempt.stop is Reason.PREEMPTED or run.is_pausing for run in leaving) else []
+
+    def _pause(self, run: ActiveAttempt, cause: PauseCause, lane: Lane) -> None:
+        self._runs.pauses.make_way(run, cause, lane.head.job, "lease" if lane.spec.lease else "job")
+
+    def _serve_short_lanes(self, changed: list[WorkerState]) -> bool:
+        """Pauses attempts for a short task, or starts it once they have paused. Returns whether it did."""
+        for lane in self._short_jobs.lanes():
+            if lane.spec.max_running and self._tasks.capped(lane.head):
+                continue
+            if self._limited and (self._quotas.exceeded_by(lane) or self._guarantees.hold_back(lane)):
+                continue
+            if not (loans := self._short_jobs.loans(lane, changed, self._suitability(lane))):
+                continue
+            for run in (running := [run for loan in loans for run in loan.to_pause]):
+                self._pause(run, PauseCause.SHORT_JOB, lane)
+            if not running:
+                self._start(lane, [_Spot(one.worker, one.grant, one.capacity, None, False) for one in loans])
+            return True
+        return False
 
     def _may_start(self, lane: Lane) -> int:
         """Counts the lane's tasks that are sure to keep their right to preempt as each of them starts."""
@@ -443,6 +482,11 @@ class Placement:
         spots = self._spots(lane, workers, earmarks, caps)
         if len(spots) < spec.nodes:
             return False
+        self._start(lane, spots)
+        return True
+
+    def _start(self, lane: Lane, spots: list[_Spot]) -> None:
+        spec = lane.spec
         self._ranking.starting(lane)
         if self._selection.enabled:
             self._selection.note_start(spec)
@@ -452,7 +496,6 @@ class Placement:
                 self._claims.grant_waiting(lane, spot.worker, spot.grant, spot.capacity, spot.yields)
             else:
                 self._runs.dispatch(lane, spot.worker, spot.grant, spot.lender, None, spot.yields, ranks)
-        return True
 
     def _spots(
         self, lane: Lane, workers: Iterable[WorkerState], earmarks: Earmarks, caps: Capacity | None
@@ -468,6 +511,8 @@ class Placement:
         lasting = caps
         if pooled:
             lasting = tightest((caps or {}, {name: most // lane.spec.nodes for name, most in pooled.items()}))
+            if lane.spec.pausable and lane.spec.limit_ms:  # A pause gives nothing back to the pools.
+                caps = lasting
         for candidates, most, yields in ((workers, lasting, False), (booked, caps, True)):
             for worker in candidates:
                 if spot := self._spot(lane, worker, earmarks.get(worker), most, yields):
@@ -494,13 +539,25 @@ class Placement:
         free = within(free, caps) if caps else free
         if self._guarantees.enabled:
             free = within(free, self._guarantees.caps(lane, worker))
+        if worker.paused:
+            yielding = [run for run in worker.paused if run.yields_to(lane)]
+            free = beside_paused(worker, free, spec.claim_ms, now, yielding)
         if spec.nodes > 1 and held:
             held = [earmark for earmark in held if earmark.lane is not lane]
         for borrow in (False, True) if held and spec.preemptible else (False,):
             capacity = usable_capacity(free, held, spec, now, borrow)
             if grant := worker.fit(spec.shape, capacity):
+                if yields and spec.pausable and not _outlasts_bookings(worker, spec, grant, now):
+                    return None
                 return _Spot(worker, grant, capacity, held[0].job if held and borrow else None, yields)
         return None
+
+
+def _outlasts_bookings(worker: WorkerState, spec: SchedulingSpec, grant: Amounts, now: int) -> bool:
+    """Whether a pausable task may start in a gap. One with a limit must not be stopped for any booking."""
+    kept = while_paused(grant, worker.gpu_bytes(grant))
+    survives = not lacking(unbooked(worker, spec.claim_ms, now), kept)
+    return spec.limit_ms is None or (survives and needed_on(worker, spec, now) < spec.claim_ms)
 
 
 def _is_open(worker: WorkerState, earmarks: Earmarks, suits: _Test | None) -> bool:

@@ -1,20 +1,26 @@
-"""Chooses the preemptible attempts to stop so that a blocked task can start.
+"""Chooses the preemptible attempts to stop or pause so that a blocked task can start.
 
 The fewest attempts are stopped, and among equally few the youngest, so that the least work is lost. Attempts
 that stop within a minute are preferred, and those that are already stopping count as gone.
 `ActiveAttempt.yields_to` decides who may preempt whom.
+
+A pausable attempt is paused, which frees only its CPUs and GPUs. It is stopped only if that will not do, and
+it is beyond a quota or the task is within a guarantee.
 """
 
 from collections.abc import Iterable
 from itertools import combinations, islice
 from math import comb
 
-from dibs.core.claims.timeline import Timeline, needed_ms
+from dibs.core.claims.timeline import Timeline, beside_paused, needed_on
 from dibs.core.placement.earmarks import Earmark, Earmarks, usable_capacity
 from dibs.core.queue.queue import Lane
 from dibs.core.queue.shares import SHORT_GRACE_MS
-from dibs.core.workers.capacity import Capacity, take, with_freed, within
+from dibs.core.workers.capacity import Capacity, give, take, with_freed, within
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.model.jobs.pauses import PauseCause
+from dibs.model.records import SchedulingSpec
+from dibs.model.resources import MEM, PEAK
 from dibs.model.text.timestamps import NEVER
 
 _MOST_TASKS = 64
@@ -23,6 +29,9 @@ _MOST_WORKERS = 64
 """The best worker is chosen among at most this many on which preemption would help."""
 _MOST_TRIALS = 2000
 """If there are more sets of victims of one size than this, a greedy choice replaces the full search."""
+
+Victims = dict[ActiveAttempt, bool]
+"""Attempts that must make way, each with whether it is paused and not stopped."""
 
 
 class _WorkerPlan:
@@ -34,7 +43,7 @@ class _WorkerPlan:
         """Only a `slow` plan counts on attempts that may take longer than `SHORT_GRACE_MS` to stop."""
         self.worker, self.slow = worker, slow
         self._spec, self._earmarks, self._now = lane.spec, earmarks, now
-        self._guaranteed = lane.guaranteed
+        self._lane, self._guaranteed = lane, lane.guaranteed
         latest = NEVER if slow else now + SHORT_GRACE_MS
         runs = [run for run in worker.runs.values() if min(run.ends_at, self._gone_at(run)) <= latest]
         # An attempt that is stopping is a candidate too, if preempting it would cut its grace short.
@@ -47,9 +56,24 @@ class _WorkerPlan:
         self.leaving = [
             run for run in runs if run.attempt.stop and run not in self._candidates and run.ends_at <= latest
         ]
-        self.capacity = with_freed(worker.free, (run.grant for run in self.leaving))
+        self._yielding = [run for run in self._candidates if run.pause and (run.is_paused or run.is_pausing)]
+        """The attempts whose ways back do not hold the lane up."""
+        self._pausing = {
+            run: None
+            for run in runs
+            if run.pause and run.is_pausing and (run.pause.held_by or run in self._yielding)
+        }
+        """The attempts that count as paused, and not as stopped, when they leave."""
+        self.leaving += self._pausing
+        self._candidates = [
+            run
+            for run in self._candidates
+            if run not in self._pausing and (run not in self._yielding or run.owes(lane))
+        ]
+        self._candidates.sort(key=lambda run: not run.task_range.spec.pausable)
+        self.capacity = self._without(worker.free, self.leaving)
         self._taken: Capacity = {}
-        self.tasks = 0
+        self._ram_bytes = self.tasks = 0
         self.victims = self._choose()
 
     @classmethod
@@ -66,15 +90,28 @@ class _WorkerPlan:
     def _gone_at(self, run: ActiveAttempt) -> int:
         return self._now + run.notice_ms(self._guaranteed)
 
+    def _without(self, capacity: Capacity, gone: Iterable[ActiveAttempt]) -> Capacity:
+        capacity = dict(capacity)
+        for run in gone:
+            give(capacity, run.grant)
+            if run in self._pausing:
+                take(capacity, run.kept)
+        return capacity
+
     def _unbooked_without(self, victims: Iterable[ActiveAttempt]) -> Capacity:
         victims = list(victims)
-        capacity = with_freed(self.capacity, (run.grant for run in victims))
+        capacity = self._without(self.capacity, victims)
         # The task can start only once they have gone, and no booking may be in its way from then on.
         gone = {*victims, *self.leaving}
         start = max(map(self._gone_at, gone), default=self._now)
-        if self.worker.calendar.starts_before(end := start + needed_ms(self._spec)):
-            timeline = Timeline(self.worker, lambda run: 0 if run in gone else run.ends_at)
+        worker, spec = self.worker, self._spec
+        if worker.calendar and worker.calendar.starts_before(end := start + needed_on(worker, spec, start)):
+            timeline = Timeline(worker, lambda run: 0 if run in gone else run.ends_at)
+            for run in gone.intersection(self._pausing):
+                timeline.reserve(run.kept, 0, NEVER)
             capacity = within(capacity, timeline.capacity(self._now, end))
+        if worker.paused:
+            return beside_paused(worker, capacity, spec.claim_ms, start, gone.union(self._yielding))
         return capacity
 
     def _capacity_without(self, victims: Iterable[ActiveAttempt]) -> Capacity:
@@ -87,7 +124,28 @@ class _WorkerPlan:
 
     def _choose(self) -> list[ActiveAttempt] | None:
         """Returns the victims that would let one more task start, or None if no victims would."""
+        pausable = [run for run in self._candidates if run.task_range.spec.pausable]
+        pausable = [run for run in pausable if not run.attempt.stop and (run.is_paused or run.can_pause)]
+        self._pausing.update(dict.fromkeys(pausable))
+        victims = self._fewest()
+        if victims is None and (owing := [run for run in pausable if run.owes(self._lane)]):
+            for run in owing:
+                del self._pausing[run]
+            for run in (victims := self._fewest()) or ():
+                if run in owing and not run.gpu_bytes:
+                    self._pausing[run] = None
+                    if not self._enough(victims or ()):
+                        del self._pausing[run]
+        return victims
+
+    def _fewest(self) -> list[ActiveAttempt] | None:
         candidates = self._candidates
+        if self._pausing:
+            left = dict(self.worker.free)
+            take(left, ((MEM, self._ram_bytes), (PEAK, self._ram_bytes)))
+            paused = [run for run in candidates if run in self._pausing]
+            fitting = within_ram(paused, left, self._spec)
+            candidates = [run for run in candidates if run in fitting or run not in paused]
         if not self._enough(candidates):
             return None
         for size in range(len(candidates) + 1):
@@ -107,15 +165,18 @@ class _WorkerPlan:
         needed = dict(self._spec.shape.least)
         return sum(min(1.0, amount / needed[name]) for name, amount in run.grant if name in needed)
 
-    def cost(self) -> tuple[bool, int, int]:
+    def cost(self) -> tuple[bool, bool, int, int]:
         victims = self.victims or []
-        return self.slow, len(victims), sum(self._now - (run.attempt.started_at or 0) for run in victims)
+        stopped = [run for run in victims if run not in self._pausing]
+        lost_ms = sum(self._now - (run.attempt.started_at or 0) for run in stopped)
+        return any(run.task_range.spec.pausable for run in stopped), self.slow, len(victims), lost_ms
 
-    def accept(self) -> list[ActiveAttempt]:
-        victims = self.victims or []
+    def accept(self) -> Victims:
+        victims = {run: run in self._pausing for run in self.victims or ()}
         grant = self.worker.fit(self._spec.shape, self._capacity_without(victims), stretch=False)
         assert grant is not None
-        self.capacity = with_freed(self.capacity, (run.grant for run in victims))
+        self.capacity = self._without(self.capacity, victims)
+        self._ram_bytes += sum(run.gpu_bytes for run, paused in victims.items() if paused)
         take(self._taken, grant)
         self.leaving += victims
         self._candidates = [run for run in self._candidates if run not in victims]
@@ -133,10 +194,27 @@ class _WorkerPlan:
         )
 
 
+def pause_cause(run: ActiveAttempt, lane: Lane) -> PauseCause:
+    if not run.owes(lane):
+        return PauseCause.PRIORITY
+    return PauseCause.QUOTA if run.beyond_quota else PauseCause.GUARANTEE
+
+
+def within_ram(runs: Iterable[ActiveAttempt], free: Capacity, spec: SchedulingSpec) -> list[ActiveAttempt]:
+    """Returns the first attempts whose GPU memory would fit in the free RAM together, beside a task's own."""
+    needs, chosen = dict(spec.shape.amounts), []
+    left = max(0, min(free.get(name, 0) - needs.get(name, 0) for name in (MEM, PEAK)))
+    for run in runs:
+        if (more := 0 if run.is_paused else run.gpu_bytes) <= left:
+            chosen.append(run)
+            left -= more
+    return chosen
+
+
 def choose_victims(
     lane: Lane, tasks: int, workers: Iterable[WorkerState], earmarks: Earmarks, now: int
-) -> tuple[list[ActiveAttempt], list[Earmark]]:
-    """Returns the attempts to stop for some of the lane's tasks, and earmarks for the freed capacity."""
+) -> tuple[Victims, list[Earmark]]:
+    """Returns the victims for some of the lane's tasks, and earmarks for the freed capacity."""
     everywhere = (
         _WorkerPlan.best(lane, worker, earmarks, now)
         for worker in workers
@@ -145,23 +223,23 @@ def choose_victims(
     plans = list(
         islice((p for p in everywhere if p.victims or (p.victims == [] and p.leaving)), _MOST_WORKERS)
     )
-    victims: list[ActiveAttempt] = []
+    victims: Victims = {}
     for _ in range(min(tasks, _MOST_TASKS)):
         possible = [plan for plan in plans if plan.victims is not None]
         if not possible:
             break
-        victims += min(possible, key=_WorkerPlan.cost).accept()
+        victims |= min(possible, key=_WorkerPlan.cost).accept()
     return victims, [plan.earmark(lane) for plan in plans if plan.tasks]
 
 
 def choose_victims_for_ranks(
     lane: Lane, workers: Iterable[WorkerState], earmarks: Earmarks, now: int
-) -> tuple[list[ActiveAttempt], list[Earmark]]:
+) -> tuple[Victims, list[Earmark]]:
     """Works like `choose_victims`, but frees capacity for every rank of one job or for none."""
     everywhere = (_WorkerPlan.best(lane, worker, earmarks, now) for worker in workers if worker.usable)
     possible = islice((p for p in everywhere if p.victims is not None), lane.spec.nodes + _MOST_WORKERS)
     plans = sorted(possible, key=_WorkerPlan.cost)[: lane.spec.nodes]
     if len(plans) < lane.spec.nodes:
-        return [], []
-    victims = [run for plan in plans for run in plan.accept()]
+        return {}, []
+    victims = {run: paused for plan in plans for run, paused in plan.accept().items()}
     return victims, [plan.earmark(lane) for plan in plans]

@@ -123,9 +123,10 @@ class Prefetch:
     def _claimed(self, worker: WorkerState, spec: SchedulingSpec) -> bool:
         """Whether the worker has a claim that is open or about to open, and so may have no window.
 
-        The worker cannot tell a task in a claim from any other, and would replace it from the window.
+        The worker cannot tell a task in a claim from any other, and would replace it from the window. Nor
+        does it know of a paused attempt's way back.
         """
-        is_open = any(run.is_claim for run in worker.runs.values())
+        is_open = any(run.is_claim or run.pause for run in worker.runs.values())
         return is_open or worker.calendar.starts_before(self._latest_end(spec))
 
     def _is_only_lane(self, spec: SchedulingSpec) -> bool:

@@ -42,6 +42,7 @@ class Share:
         "most",
         "preemptible_runs",
         "runs",
+        "waived",
         "weight",
     )
 
@@ -70,6 +71,8 @@ class Share:
         """The part of `held` that cannot be preempted, and so must stay within the quota."""
         self.held_by_services: Capacity = {}
         """The part of `charged` that services hold."""
+        self.waived: Capacity = {}
+        """The part of `held` that is no usage: the discount for pausable work, and what waits to resume."""
 
     @property
     def name(self) -> str:
@@ -89,17 +92,21 @@ class Share:
         else:
             del self.runs[run]
             self.preemptible_runs.pop(run, None)
-        change(self.held, run.grant)
+        change(self.held, run.counted)
+        if run.waived:
+            change(self.waived, run.waived)
         if not run.task_range.spec.preemptible:
-            change(self.charged, run.grant)
+            change(self.charged, run.counted)
             if run.task_range.spec.service:
-                change(self.held_by_services, run.grant)
+                change(self.held_by_services, run.counted)
         elif change is give:
             self.preemptible_runs[run] = None
 
     def measure(self, total: Capacity) -> None:
         dominant = 0.0
         for name, amount in self.held.items():
+            if name in self.waived:
+                amount -= self.waived[name]
             part = amount / whole if (whole := total.get(name, 0)) > amount else float(amount > 0)
             if part > dominant and not name.startswith((DEVICE, KIND)):
                 dominant = part
@@ -150,7 +157,7 @@ class Share:
         """
         # An attempt that a booking is to stop counts in full, since that booking may be cancelled.
         held = [
-            (0, run.own_end(run.task_range.spec), run.grant)
+            (0, run.own_end(run.task_range.spec), run.counted)
             for run in self.runs
             if not run.task_range.spec.preemptible
             and run not in spared
@@ -165,8 +172,8 @@ class Share:
         left = {name: most - self.charged.get(name, 0) for name, most in caps.items()}
         kept = set()
         for run in sorted(runs, key=_seniority):
-            if not exceeded(left, run.grant):
-                take(left, tuple(pair for pair in run.grant if pair[0] in left))
+            if not exceeded(left, run.counted):
+                take(left, tuple(pair for pair in run.counted if pair[0] in left))
                 kept.add(run)
         return kept
 

@@ -186,7 +186,7 @@ class Shares(dict[str, Share]):
             for run in runs:
                 reviewed.setdefault(run, run.guaranteed)
             if share.guarantee:
-                users = [run for run in runs if any(name in share.guarantee for name, _ in run.grant)]
+                users = [run for run in runs if any(name in share.guarantee for name, _ in run.counted)]
                 kept = share.fitting(share.guarantee, users)
                 reviewed.update((run, run in kept) for run in runs)
         for run, guaranteed in reviewed.items():
@@ -221,7 +221,26 @@ class Shares(dict[str, Share]):
         if spec.preemptible and spec.grace_ms > SHORT_GRACE_MS:
             allowed_ms, _ = self.time_limit(MAX_GRACE, spec.user, spec.group)
             run.short_grace_ms = min(spec.grace_ms, SHORT_GRACE_MS if allowed_ms == NEVER else allowed_ms)
+        run.counted, run.waived = self._amounts(run) if spec.pausable or run.pause else (run.grant, ())
         self._count(run, give, loading)
+
+    def recount(self, run: ActiveAttempt) -> None:
+        """Follows a change to an attempt's pause."""
+        if (amounts := self._amounts(run)) != (run.counted, run.waived):
+            self._count(run, take)
+            run.counted, run.waived = amounts
+            self._count(run, give)
+
+    def _amounts(self, run: ActiveAttempt) -> tuple[Amounts, Amounts]:
+        """Returns what counts against quotas, and the part of that which is not charged as usage.
+
+        An attempt that waits to resume counts in full, so that new work cannot take its part of a quota.
+        """
+        counted = run.grant if run.pause and run.pause.held_by else run.whole
+        rate = self._policy.pausable_charge if run.task_range.spec.pausable and run.supports_pause else 1
+        idle = dict(run.lent) if run.is_paused else {}
+        waived = ((name, n if name in idle else n - round(n * rate)) for name, n in counted)
+        return counted, tuple(pair for pair in waived if pair[1])
 
     def release(self, run: ActiveAttempt, overcounted_ms: int = 0) -> None:
         """Stops counting an attempt. With `overcounted_ms`, it really ended that much earlier."""
@@ -265,11 +284,12 @@ class Shares(dict[str, Share]):
         """
         spec = run.task_range.spec
         share = self._bring_up_to_date(self[spec.user])
-        account, grant = share.account, dict(run.grant)
+        account, grant = share.account, dict(run.attempt.grant)
         account.cpu_s += grant.get(CPU, 0) * ran_ms / (WHOLE * SECOND)
         account.gpu_s += grant.get(GPU, 0) * ran_ms / (WHOLE * SECOND)
         if whole and spec.limit_ms:
-            share.learn(ran_ms / spec.limit_ms)
+            history = run.attempt.pauses
+            share.learn((run.ran_ms(self._context.now) if history else ran_ms) / spec.limit_ms)
 
     def site_resized(self) -> None:
         for share in list(self._holders):

@@ -59,6 +59,8 @@ class Fleet:
         """Rises when a worker joins or is removed."""
         self.preemptible: dict[WorkerState, int] = {}
         self.preemptible_priorities: dict[int, int] = {}
+        """Counts the preemptible attempts by the lowest priority that may preempt each."""
+        self.pausable: dict[WorkerState, int] = {}
         self.preemptible_services = 0
         self.capacity_version = 0
         """Rises when a worker or a service comes or goes: when what could ever fit may have changed."""
@@ -171,7 +173,10 @@ class Fleet:
             self.preemptible_services += step * spec.preemptible
         if spec.preemptible:
             _tally(self.preemptible, run.worker, step)
-            _tally(self.preemptible_priorities, spec.priority, step)
+            # A pausable attempt borrows no earmark, so only a quota can make it yield to its own priority.
+            _tally(self.preemptible_priorities, spec.priority + (spec.pausable and spec.priority >= 0), step)
+            if spec.pausable:
+                _tally(self.pausable, run.worker, step)
 
     def places(self, worker: WorkerState, amounts: Amounts) -> tuple[WorkerState, ...]:
         """Returns the places from which a grant on this worker is taken: the worker, and maybe the pools."""

@@ -62,9 +62,8 @@ class GpuHealth:
 
 
 def _faults(worker: WorkerState, run: ActiveAttempt) -> list[GpuStatus]:
-    return [
-        status for status in map(worker.gpus.statuses.get, device_ids(run.grant)) if status and status.fault
-    ]
+    statuses = map(worker.gpus.statuses.get, device_ids(run.attempt.grant))
+    return [status for status in statuses if status and status.fault]
 
 
 def _with_user(worker: WorkerState, gpu: str, outsider: Outsider) -> Outsider:

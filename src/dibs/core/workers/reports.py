@@ -97,13 +97,14 @@ class Reports:
         for run in [*worker.attempts(), *worker.window.values()]:
             key = run.attempt.key
             if key in kept:
-                # Orders may have been lost with the last session. Both are safe to repeat.
+                # Orders may have been lost with the last session. All are safe to repeat.
                 order = (
                     self._runs.stop_order(run)
                     if run.attempt.stop
                     else Limit(key, run.task_range.spec.limit_ms)
                 )
                 self._context.order(worker.name, order)
+                self._runs.pauses.repeat_order(run)
             elif remembers:
                 self._runs.withdraw(run)
             else:
@@ -136,6 +137,9 @@ class Reports:
             elif not worker.attempt(key):
                 worker.unknown_attempts.add(key)
                 self._context.order(worker.name, StopAttempt(key))
+        for state in report.pauses:
+            if run := worker.attempt(state.key):
+                self._runs.pauses.answered(run, state)
         for result in report.results:
             worker.unknown_attempts.discard(result.key)
             if result.key in worker.window:

@@ -28,8 +28,10 @@ def _running(view: SchedulerView, now: int) -> Iterator[Charge]:
             attempt = run.attempt
             claim = view.claims.get(attempt.job)
             if claim is None or claim.counts:
-                start, end = (claim.start, min(now, claim.end)) if claim else (attempt.started_at or now, now)
-                yield run.task_range.spec.user, attempt.group, run.grant, start, end
+                start, end = (
+                    (claim.start, min(now, claim.end)) if claim else (attempt.charged_until(now), now)
+                )
+                yield run.task_range.spec.user, attempt.group, attempt.grant, start, end
 
 
 def _add_running(

@@ -1,5 +1,6 @@
 ALTER TABLE attempts ADD COLUMN grace_ms INTEGER;  -- set if its job's grace period was cut short
 ALTER TABLE attempts ADD COLUMN group_name TEXT;
+ALTER TABLE attempts ADD COLUMN pauses BLOB;  -- JSON
 
 -- A group's use is in `accounts`, under its name with an @ in front.
 CREATE TABLE user_groups (

@@ -1,0 +1,188 @@
+"""Carries out `dibs pause` and `dibs resume`.
+
+A user's pause lasts until it is released, and the attempt then waits for its way back. A paused attempt keeps
+its memory while its time limit stands still, so its owner could keep that memory for ever. Once an attempt
+has been paused for an hour in all, its owner's pause therefore lasts only while nobody waits for what it
+keeps.
+"""
+
+from itertools import islice
+
+from dibs.core.events import EventContext, PauseJob, ResumeJob, Target
+from dibs.core.jobs.attempts import Attempts
+from dibs.core.jobs.tasks import Tasks
+from dibs.core.placement.prefetch import Prefetch
+from dibs.core.queue.quotas import Quotas
+from dibs.core.queue.ranking import Ranking
+from dibs.core.queue.shares import Shares
+from dibs.core.workers.capacity import lacking
+from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.worker import ActiveAttempt
+from dibs.model.errors import BusyError, DibsError, InvalidError, NotAllowedError
+from dibs.model.jobs.pauses import Pause, PauseCause, PausePhase, is_given_back
+from dibs.model.records import display_name
+from dibs.model.resources import GPU, MEM, PEAK
+from dibs.model.states import State
+from dibs.model.text.units import HOUR, MINUTE
+
+UNCONTESTED_MS = HOUR
+"""For this long in all, an owner may keep an attempt paused whoever waits."""
+_MOST_LANES = 200
+_MOST_REVIEWED = 50
+"""One event looks at this many paused attempts, so that a large array does not hold the server up."""
+
+
+class PauseRequests:
+    """Applies users' requests to pause and resume. Each makes all its checks first."""
+
+    def __init__(
+        self,
+        context: EventContext,
+        tasks: Tasks,
+        fleet: Fleet,
+        runs: Attempts,
+        shares: Shares,
+        ranking: Ranking,
+        quotas: Quotas,
+        prefetch: Prefetch,
+    ) -> None:
+        self._context = context
+        self._tasks = tasks
+        self._fleet = fleet
+        self._runs = runs
+        self._pauses = runs.pauses
+        self._shares = shares
+        self._ranking = ranking
+        self._quotas = quotas
+        self._prefetch = prefetch
+        self._unreviewed: list[ActiveAttempt] = []
+        self._reviewed_at = 0
+
+    def pause(self, event: PauseJob) -> None:
+        for run in self.check_pause(event):
+            if (pause := run.pause) and pause.phase is not PausePhase.RESUMING:
+                if not pause.binding:
+                    pause.cause, pause.for_id = PauseCause.REQUEST, None
+                    pause.held_by, pause.binding = event.by, event.binding
+                    self._pauses.apply(run)
+            else:
+                self._prefetch.recall(run.worker.host)
+                pause = Pause(PauseCause.REQUEST, self._context.now, held_by=event.by, binding=event.binding)
+                pause.gpu_bytes = self._ram_for(run, event)
+                self._pauses.begin(run, pause)
+
+    def check_pause(self, event: PauseJob) -> list[ActiveAttempt]:
+        """Returns the attempts that the request would pause, or refuses it."""
+        allowed = []
+        for target in event.targets:
+            if not ((runs := self._running(target)) or event.accepted):
+                raise InvalidError(
+                    f"job {target.job} is not running", f"dibs hold {target.job} keeps a job from starting"
+                )
+            for run in runs:
+                if not (refusal := self._refusal(run, event)):
+                    allowed.append(run)
+                elif not event.accepted:
+                    raise refusal
+        return allowed
+
+    def _refusal(self, run: ActiveAttempt, event: PauseJob) -> DibsError | None:
+        history, machine = run.attempt.pauses, run.worker.host.machine
+        cannot, worker = f"job {run.task_range.job} cannot be paused", display_name(machine.name)
+        if run.task_range.spec.nodes > 1:
+            return InvalidError(f"{cannot}: it runs on several workers")
+        if run.attempt.stop:
+            return InvalidError(f"{cannot}: it is being stopped")
+        if history and history.failure:
+            return InvalidError(f"{cannot}: an earlier pause failed, as {history.failure}")
+        if not run.worker.host.in_fleet:
+            return InvalidError(f"{cannot}: it runs at another site")
+        if not machine.pauses:
+            return InvalidError(f"{cannot}: {worker} is too old to pause jobs", "upgrade dibs on that worker")
+        if GPU in dict(run.attempt.grant) and not machine.pauses_gpus:
+            hint = "a worker does so only with --pause-gpus, and if its driver can checkpoint"
+            return InvalidError(f"{cannot}: {worker} does not pause jobs that have GPUs", hint)
+        if run.pause and run.pause.held_by:
+            return None
+        if not (run.pause or self._ram_for(run, event)) and run.gpu_bytes:
+            where = f"its lease or booking, {run.attempt.claim}," if run.worker.parent_claim else worker
+            where = "its quota" if min(run.worker.free.get(name, 0) for name in (MEM, PEAK)) > 0 else where
+            return BusyError(f"{cannot}: {where} has no RAM free for its GPUs' memory")
+        if not event.binding and (waiting := self._contested_by(run)):
+            return BusyError(
+                f"{cannot} again: it has been paused for over an hour, and {waiting} waits for what it keeps"
+            )
+        return None
+
+    def _ram_for(self, run: ActiveAttempt, event: PauseJob) -> int:
+        """Returns the RAM to set aside. The GPUs are seldom full, so less than their size is worth a try."""
+        spec, free = run.task_range.spec, run.worker.free
+        left = [free.get(MEM, 0), free.get(PEAK, 0)]
+        if not (event.binding or run.worker.parent_claim):
+            shares = self._shares.limiting(spec.user, spec.group)
+            left += [share.quota_unused()[PEAK] for share in shares if PEAK in share.most]
+        return max(0, min(run.gpu_bytes, min(left) + (run.pause.gpu_bytes if run.pause else 0)))
+
+    def resume(self, event: ResumeJob) -> None:
+        for run in self.check_resume(event):
+            self._release(run)
+
+    def check_resume(self, event: ResumeJob) -> list[ActiveAttempt]:
+        """Returns the attempts that the request would release, or refuses it."""
+        allowed = []
+        for target in event.targets:
+            pauses = {run: run.pause for run in self._running(target) if run.pause}
+            if not (pauses or event.accepted):
+                raise InvalidError(f"job {target.job} is not paused")
+            for run, pause in pauses.items():
+                if pause.binding and not (event.admin or event.accepted):
+                    raise NotAllowedError(
+                        f"{pause.held_by}, an admin, paused job {target.job}, so only an admin can resume it"
+                    )
+                if pause.held_by and (event.admin or not pause.binding):
+                    allowed.append(run)
+        return allowed
+
+    def _running(self, target: Target) -> list[ActiveAttempt]:
+        return [self._runs.by_range[one] for one in self._tasks.find(target) if one.state is State.RUNNING]
+
+    def _release(self, run: ActiveAttempt) -> None:
+        assert run.pause
+        run.pause.held_by, run.pause.binding = None, False
+        self._pauses.apply(run)
+
+    @property
+    def next_due(self) -> int:
+        return self._context.now if self._unreviewed else self._reviewed_at + MINUTE
+
+    def release_contested(self) -> None:
+        """Ends the long pauses that keep other work waiting. Each is looked at once a minute."""
+        context = self._context
+        if not self._unreviewed and context.now >= self._reviewed_at + MINUTE:
+            self._unreviewed, self._reviewed_at = list(self._pauses.held), context.now
+        due, self._unreviewed = self._unreviewed[:_MOST_REVIEWED], self._unreviewed[_MOST_REVIEWED:]
+        for run in due:
+            if run in self._pauses.held and (waiting := self._contested_by(run)):
+                job, user = run.task_range.job, run.task_range.spec.user
+                cause = f"it had been paused for over an hour, and {waiting} waited for what it kept"
+                context.audit("job.resume", job, user, cause)
+                context.changes.notices.append((user, f"job {job} resumes, because {cause}"))
+                self._release(run)
+
+    def _contested_by(self, run: ActiveAttempt) -> str | None:
+        """Names a job or lease that lacks what the attempt keeps, if the attempt's hour is up."""
+        history, worker, own = run.attempt.pauses, run.worker, run.task_range.spec
+        if worker.parent_claim or not history or history.uncharged_ms(self._context.now) < UNCONTESTED_MS:
+            return None
+        kept = {name for name, _ in run.grant if not is_given_back(name)}
+        shares, pools = set(self._shares.limiting(own.user, own.group)), self._fleet.pools.free
+        for lane in islice(self._ranking.heads(), _MOST_LANES if kept else 0):
+            spec = lane.spec
+            if over := self._quotas.exceeded_by(lane):
+                shared = not shares.isdisjoint(self._shares.limiting(spec.user, spec.group))
+                short = [name for name in over if shared or name in pools]
+            else:
+                short = lacking(worker.free, spec.shape.least) if worker.could_hold(spec.shape) else []
+            if spec.user != own.user and not kept.isdisjoint(short):
+                return f"{'lease' if spec.lease else 'job'} {lane.head.job}"
+        return None
