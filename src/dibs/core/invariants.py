@@ -11,6 +11,7 @@ from dibs.core.queue.fair_share import Share
 from dibs.core.scheduler import Scheduler
 from dibs.core.workers.capacity import take, with_freed
 from dibs.core.workers.worker import ActiveAttempt
+from dibs.model.jobs.pauses import while_paused
 from dibs.model.records import TaskRange
 from dibs.model.states import State
 from dibs.model.text.timestamps import NEVER
@@ -22,6 +23,7 @@ def check(core: Scheduler) -> None:
     _check_jobs(core)
     _check_queue(core)
     _check_shares(core)
+    _check_pauses(core)
 
 
 def _check_capacity(core: Scheduler) -> None:
@@ -81,8 +83,22 @@ def _check_shares(core: Scheduler) -> None:
         assert set(share.bookings) == bookings[share], f"{share.name} has lost count of its bookings"
         firm = [run for run in share.runs if not run.task_range.spec.preemptible]
         for counted, holders in ((share.held, share.runs), (share.charged, firm)):
-            total = with_freed(dict.fromkeys(counted, 0), (run.grant for run in holders))
+            total = with_freed(dict.fromkeys(counted, 0), (run.counted for run in holders))
             assert counted == total, f"{share.name} has lost count of its holdings"
+
+
+def _check_pauses(core: Scheduler) -> None:
+    pauses, runs = core.runs.pauses, core.runs.by_range.values()
+    assert set(pauses.pausing) == {run for run in runs if run.is_pausing}
+    assert set(pauses.workers) == {run.worker for run in runs if run.is_paused}
+    for run in runs:
+        attempt, pause = run.attempt, run.pause
+        assert pause is (attempt.pauses.current if attempt.pauses else None)
+        assert (run in run.worker.paused) == run.is_paused
+        held = (while_paused(run.whole, pause.gpu_bytes), () if run.is_paused else run.lent) if pause else ()
+        assert dict(run.grant) == (with_freed({}, held) if pause else dict(run.whole))
+        assert not pause or run.task_range.spec.nodes == 1
+        assert run.resumes_by is None or (pause and run.is_paused and not pause.held_by)
 
 
 def _check_jobs(core: Scheduler) -> None:
