@@ -67,7 +67,8 @@ class RealKeeper:
 
     def receive(self, kinds):
         while not (found := [one for one in self._received if isinstance(one, kinds)]):
-            assert (data := self._connection.recv(65536)), "the keeper has died"
+            data = self._connection.recv(65536)
+            assert data, "the keeper has died"
             self._received += self._reader.feed(data)
         self._received.remove(found[0])
         return found[0]

@@ -35,7 +35,8 @@ def assert_unharmed(keeper):
         count = file.stat().st_size
         until(lambda: file.stat().st_size > count + 1)  # noqa: B023
     Path("done").touch()
-    assert (outcome := keeper.outcome()).reason is None
+    outcome = keeper.outcome()
+    assert outcome.reason is None
     return outcome
 
 
