@@ -14,10 +14,11 @@ from dibs.config.settings import parse_settings
 from dibs.core import events
 from dibs.model.jobs.spec import JobSpec
 from dibs.model.records import Claim, Group, Quota
-from dibs.model.resources import Device, Needs, parse_shape, settled
+from dibs.model.resources import Device, Needs, settled
 from dibs.model.states import ClaimState, Kind
 from dibs.server.api.principal import Principal
 from dibs.server.api.schemas import Retry
+from dibs.server.claims import site_resources
 from dibs.server.jobs import retry, validate
 from tests.simulation.scenario import TIMEOUT_MS, Scenario
 
@@ -33,6 +34,7 @@ _NEEDS = (
     *({"mem": "1MiB", "mem_peak": "3GiB"}, {"mem": "1MiB..4GiB"}, {"require": ["name=w0"]}),
     *({"gpu": 1, "gpu_mem": "10GiB"}, {"device": "0,1"}),
 )
+_POOLED = ({"resource": {"licence": 1}}, {"resource": {"licence": 2}}, {"resource": {"licence": "1..3"}}) * 4
 _OPTIONS = (
     *({"preemptible": True}, {"preemptible": True}, {"array": "1-8"}, {"array": "1-8"}, {"grace": "300d"}),
     *({"grace": "300d"}, {"time": "30d"}, {"time": "8s"}, {"time": "20s"}, {"service": True}, {"nodes": 2}),
@@ -43,16 +45,23 @@ _OPTIONS = (
 
 
 class Greedy(Scenario):
-    """`rule` says what limits the greedy member: a quota of some kind, or the other member's guarantee."""
+    """`rule` says what limits the greedy member: a quota of some kind, or the other member's guarantee.
+
+    Under the rule `pool`, the quota also limits the site's three licences, and the modest member asks for one.
+    """
 
     def __init__(self, seed, rule, faults=()):
         super().__init__(seed, faults)
         self.rule, self.timed = rule, self.rng.random() < 0.3
+        self._pooled = rule == "pool"
+        self._quota = QUOTA | {"licence": 2} if self._pooled else QUOTA
+        self._needs = _NEEDS + _POOLED * self._pooled
         self.settings = parse_settings(
             {
                 "worker_timeout": f"{TIMEOUT_MS}ms",
                 "reclaim_within": f"{RECLAIM_MS}ms",
                 "kinds": {"urgent": {"priority": 5}},
+                "site_resource": {"licence": 3} if self._pooled else {},
                 **(TIME_LIMITS if self.timed else {}),
             }
         )
@@ -74,7 +83,7 @@ class Greedy(Scenario):
         return self.checkers
 
     def _govern(self, site):
-        quota = Quota(tuple(QUOTA.items()))
+        quota = Quota(tuple(self._quota.items()))
         changes = {
             "user": [events.SetQuota("greedy", quota, admin=True)],
             "default": [events.SetQuota(None, quota, admin=True)],
@@ -83,7 +92,7 @@ class Greedy(Scenario):
                 events.SetGroup("own", Group("own", ("modest",), guarantee=(("gpu", 2000),)), admin=True)
             ],
         }
-        for event in changes[self.rule]:
+        for event in changes["user" if self._pooled else self.rule]:
             site.apply(event)
 
     def _begin(self):
@@ -109,7 +118,7 @@ class Greedy(Scenario):
         }
 
     def _job(self, caller):
-        options = self._some(_NEEDS, 2) | self._some(_OPTIONS, 4)
+        options = self._some(self._needs, 2) | self._some(_OPTIONS, 4)
         if self._claims and self.rng.random() < 0.2:
             claim = self.rng.choice(self._claims[-3:])
             options[claim.kind] = str(claim.id)
@@ -118,11 +127,12 @@ class Greedy(Scenario):
         self._submit(caller, JobSpec(command=["sleep", FOR_EVER], **options), self._jobs.append)
 
     def _claim_of(self, site, caller, kind, needs):
-        shape = validate.shape(Needs(**needs), caller.user, site.settings)
+        alone = kind is Kind.BOOKING and site_resources.alone(Needs(**needs), caller.user, site.settings)
+        shape = alone or validate.shape(Needs(**needs), caller.user, site.settings)
         return Claim(site.store.next_id(), kind, caller.user, shape, ClaimState.WAITING, site.now)
 
     def _book(self, caller):
-        needs, asap = self._some(_NEEDS, 2), self.rng.random() < 0.5
+        needs, asap = self._some(self._needs, 2), self.rng.random() < 0.5
         lead_ms, length_ms = self.rng.choice([0, 2000, 50_000]), self.rng.choice([12_000, 40_000, 10**12])
 
         def book(site):
@@ -136,7 +146,7 @@ class Greedy(Scenario):
         self._post(book)
 
     def _lease(self, caller):
-        needs, wait, fill = self._some(_NEEDS, 2), self.rng.random() < 0.5, self.rng.random() < 0.5
+        needs, wait, fill = self._some(self._needs, 2), self.rng.random() < 0.5, self.rng.random() < 0.5
 
         def lease(site):
             request = replace(self._claim_of(site, caller, Kind.LEASE, needs), ttl_ms=10**9, fill=fill)
@@ -164,7 +174,7 @@ class Greedy(Scenario):
         def resize(site, needs):
             live = site.view.claims.get(claim.id)
             if live and live.kind is Kind.BOOKING and not live.ended_at:
-                shape = parse_shape(Needs(**needs), settled(live.shape, live.grant))
+                shape = site_resources.resized(live, Needs(**needs), settled(live.shape, live.grant), site.settings)
                 wanted = replace(live, shape=shape, grant=(), start=max(live.start, site.now))
                 booking = site.view.planner(site.now).find(wanted).booking
                 if booking and not site.view.jobs_left_out(booking):
@@ -172,7 +182,7 @@ class Greedy(Scenario):
 
         steps = [
             extend,
-            partial(resize, needs=self._some(_NEEDS, 2)),
+            partial(resize, needs=self._some(self._needs, 2)),
             lambda site: site.apply(events.EndClaims([claim.id])),
             lambda site: site.apply(events.EndClaims([claim.id])),
             lambda site: site.apply(events.Cancel([target])),
@@ -191,9 +201,10 @@ class Greedy(Scenario):
             self._waiting = job, self.world.now
 
         gpus = 2 if self.rule == "guarantee" and self.rng.random() < 0.5 else 1
-        memory = {} if self.rule == "guarantee" else {"mem": "1GiB"}
+        more = {} if self.rule == "guarantee" else {"mem": "1GiB"}
+        more |= {"resource": {"licence": 1}} if self._pooled else {}
         self._submit(
-            Principal("modest", admin=False), JobSpec(command=["sleep", "3000"], gpu=gpus, **memory), asked
+            Principal("modest", admin=False), JobSpec(command=["sleep", "3000"], gpu=gpus, **more), asked
         )
 
     def _watch(self):
@@ -202,7 +213,7 @@ class Greedy(Scenario):
         firm, whole = self._held()
         if self._waiting:
             job, since = self._waiting
-            beyond = any(whole[name.replace("mem", "mem_peak")] > most for name, most in QUOTA.items())
+            beyond = any(whole[name.replace("mem", "mem_peak")] > most for name, most in self._quota.items())
             if any(key[0] == job for key in self.checkers.started):
                 self._waiting = None
                 self.waits.append(now - since)
@@ -215,7 +226,7 @@ class Greedy(Scenario):
         self._firm = firm.copy()
         self.most_held = max(self.most_held, whole["cpu"])
         firm["mem"] = firm["mem_peak"]
-        over = self.rule != "guarantee" and any(firm[name] > most for name, most in QUOTA.items())
+        over = self.rule != "guarantee" and any(firm[name] > most for name, most in self._quota.items())
         self._over_since = (self._over_since or now) if over else None
         # A booking may open in the moment before the end of the job before it is reported.
         expect(now - (self._over_since or now) < SLACK_MS, f"more than the quota cannot be preempted: {firm}")
@@ -236,6 +247,8 @@ class Greedy(Scenario):
             grant, spec = dict(json.loads(granted)), json.loads(spec)
             if spec["user"] != "modest":
                 self.checkers.expect(self.rule == "guarantee" or "mem" in grant, "a job has no memory limit")
+                if spec.get("claim"):  # Its booking counts, even if the job's CPUs are not from there.
+                    grant.pop("licence", None)
                 whole.update({} if claim else grant)
                 firm.update({} if claim or spec.get("preemptible") else grant)
         for (claim,) in self.checkers.rows("SELECT claim FROM claims WHERE closed_at IS NULL"):

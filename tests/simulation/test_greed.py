@@ -1,6 +1,7 @@
 import pytest
 
 from dibs.core.claims.lifecycle import Claims
+from dibs.core.placement import pool_victims
 from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.shares import Shares
 from dibs.core.workers.worker import ActiveAttempt
@@ -9,7 +10,7 @@ from tests.simulation.seeds import seeds
 
 
 @seeds(8)
-@pytest.mark.parametrize("rule", ["user", "default", "group", "guarantee"])
+@pytest.mark.parametrize("rule", ["user", "default", "group", "guarantee", "pool"])
 def test_no_options_let_a_member_keep_more_than_allowed_while_another_waits(rule, seed):
     scenario = Greedy(seed, rule)
     assert scenario.run().broken == []
@@ -28,6 +29,7 @@ def test_no_options_let_a_member_keep_more_than_allowed_while_another_waits(rule
             "_may_stay",
             lambda claims, run: not (run.attempt.stop or run.task_range.spec.claim),
         ),
+        ("pool", pool_victims, "_victims", lambda *_: []),
         ("guarantee", Guarantees, "restrict", lambda *_: False),
         ("guarantee", Guarantees, "for_booking", lambda *_: None),
     ],

@@ -170,11 +170,9 @@ def test_bookings_leave_a_waiting_job_its_turn(site):
 def test_short_jobs_use_the_pool_while_a_wide_one_waits_for_a_booking_to_pass(site):
     site.book("held", "0s", "5h", resource=ONE, alone=True)
     site.submit("wide", resource=TWO, time="1h", user="bob")
-    site.submit("long", resource=ONE, time="6h", user="bob")
+    site.submit("long", resource=ONE, time="6h", user="bob", priority=-1)
+    assert "which is kept for job 2" in site.why("long").reasons[0]
     site.submit("short", resource=ONE, time="4h", user="bob", priority=-1)
-    site.update("wide", priority=1)
-    site.cancel("long")
-    site.pass_time("0s")
     assert site.running() == {"short"}
     site.pass_time("5h")
     assert site.running() == {"wide"}
@@ -190,6 +188,15 @@ def test_a_quota_counts_the_booking_once_and_the_jobs_cpus_as_usual(site):
     assert site.running() == {"inside"}
     site.finish("inside")
     assert site.running() == {"more"}
+
+
+def test_what_is_held_beyond_a_quota_is_taken_back_for_a_job_that_waits(site):
+    site.quota("ada", resource=ONE)
+    site.submit("greedy", tasks=3, resource=ONE, preemptible=True)
+    site.submit("modest", tasks=2, resource=ONE, user="bob")
+    assert site.told_to_stop() == {"greedy.1"}
+    site.finish("greedy.1")
+    assert site.running() == {"greedy.0", "modest.0"} and not site.told_to_stop()
 
 
 def test_a_job_that_draws_makes_way_for_a_booking_of_its_worker_and_runs_again(site):

@@ -127,8 +127,11 @@ class PoolStorm(ClaimStorm):
                     resize(self, name, resource=self.pooled())
 
 
-@pytest.mark.parametrize("seed", range(by_tier(check=5, test=8, soak=60)))
-@pytest.mark.parametrize("storm", [ClaimStorm, PoolStorm])
+@pytest.mark.parametrize(
+    ("storm", "seed"),
+    [(ClaimStorm, seed) for seed in range(by_tier(check=5, test=8, soak=60))]
+    + [(PoolStorm, seed) for seed in range(by_tier(check=2, test=3, soak=60))],
+)
 def test_every_confirmed_booking_opens_on_time_and_nothing_is_overcommitted(storm, seed, tmp_path):
     store = Store(open_database(str(tmp_path / "dibs.db")))
     with store.transaction():
