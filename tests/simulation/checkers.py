@@ -3,9 +3,16 @@
 import json
 from collections import Counter
 
+from dibs.model.records import SITE_POOLS
 from dibs.model.states import Reason
 from dibs.server.admin import views
 from tests.simulation.world import START
+
+_RUNNING_OUTSIDE_CLAIMS = (
+    "SELECT granted, terms.terms FROM attempts a "
+    "JOIN spans s ON s.job = coalesce(heir_job, a.job) AND s.first = coalesce(heir_position, position) "
+    "JOIN terms ON terms.id = s.terms WHERE a.ended_at IS NULL AND started_at IS NOT NULL AND claim IS NULL"
+)
 
 
 class Checkers:
@@ -16,7 +23,7 @@ class Checkers:
         self.started, self._endings, self._results = set(), {}, {}
         self._began_at, self._ran_ms = {}, {}
         self.opened_at = {}
-        self.wide = None
+        self.wide, self.licences = None, 2
         self.broken = []
         """The server treats an exception in a commit as a failed commit, so these are gathered instead."""
 
@@ -92,7 +99,7 @@ class Checkers:
                 self.expect(explained, f"{key} has a result and never ran")
 
     def _check_capacity(self):
-        held = {name: Counter() for name in self._world.hosts}
+        held = {name: Counter() for name in (*self._world.hosts, SITE_POOLS)}
         running = "started_at IS NOT NULL AND ended_at IS NULL AND claim IS NULL"
         for worker, granted in self.rows(f"SELECT worker, granted FROM attempts WHERE {running}"):
             held[worker].update(dict(json.loads(granted)))
@@ -105,7 +112,14 @@ class Checkers:
                 held[name]["gpu:0"] <= sum(gpu.units for gpu in host.devices[:1]),
                 f"{name}'s GPU is promised twice",
             )
-        self.expect(sum(one["licence"] for one in held.values()) <= 2, "too many licences are in use")
+        drawn = sum(
+            dict(json.loads(granted)).get("licence", 0)
+            for granted, spec in self.rows(_RUNNING_OUTSIDE_CLAIMS)
+            if json.loads(spec).get("claim")
+        )
+        self.expect(drawn <= held[SITE_POOLS]["licence"], "jobs draw more licences than are booked")
+        in_use = sum(one["licence"] for one in held.values()) - drawn
+        self.expect(in_use <= self.licences, "too many licences are in use")
 
     def unknown_is_not_free(self, site, silent):
         for view in views.workers(site.view, site.gateway.sessions):

@@ -47,7 +47,7 @@ _OPTIONS = (
 class Greedy(Scenario):
     """`rule` says what limits the greedy member: a quota of some kind, or the other member's guarantee.
 
-    Under the rule `pool`, the quota also limits the site's three licences, and the modest member asks for one.
+    Under the rule `pool`, the quota also limits the site's three licences, and the modest member needs one.
     """
 
     def __init__(self, seed, rule, faults=()):
@@ -55,6 +55,7 @@ class Greedy(Scenario):
         self.rule, self.timed = rule, self.rng.random() < 0.3
         self._pooled = rule == "pool"
         self._quota = QUOTA | {"licence": 2} if self._pooled else QUOTA
+        self.checkers.licences = 3
         self._needs = _NEEDS + _POOLED * self._pooled
         self.settings = parse_settings(
             {
@@ -174,7 +175,9 @@ class Greedy(Scenario):
         def resize(site, needs):
             live = site.view.claims.get(claim.id)
             if live and live.kind is Kind.BOOKING and not live.ended_at:
-                shape = site_resources.resized(live, Needs(**needs), settled(live.shape, live.grant), site.settings)
+                shape = site_resources.resized(
+                    live, Needs(**needs), settled(live.shape, live.grant), site.settings
+                )
                 wanted = replace(live, shape=shape, grant=(), start=max(live.start, site.now))
                 booking = site.view.planner(site.now).find(wanted).booking
                 if booking and not site.view.jobs_left_out(booking):

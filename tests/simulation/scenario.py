@@ -185,6 +185,8 @@ class Scenario:
             wish = replace(wish, state=ClaimState.CONFIRMED, start=start, end=start + 10_000)
             if kind is Kind.DOWNTIME:
                 wish.shape = Shape((("cpu", 1),), worker=worker)
+            elif wish.id % 3:  # A licence, alone or beside the CPU.
+                wish.shape = Shape((*ONE_CPU.amounts[: wish.id % 3 - 1], ("licence", 1)))
             if booking := site.view.planner(site.now).find(wish).booking:
                 site.apply(events.Book([booking]))
             return booking and replace(booking)
@@ -193,9 +195,8 @@ class Scenario:
             if claim and kind is not Kind.LEASE:
                 self.checkers.bookings[claim.id] = claim.start
             if claim and kind is not Kind.DOWNTIME:
-                self._submit(
-                    caller, JobSpec(command=["sleep", str(inside)], grace="1s", **{kind: str(claim.id)})
-                )
+                options = {kind: str(claim.id), "resource": {"licence": dict(claim.grant).get("licence", 0)}}
+                self._submit(caller, JobSpec(command=["sleep", str(inside)], grace="1s", **options))
 
         self._post(take, taken)
 

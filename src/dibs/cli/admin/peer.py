@@ -9,6 +9,7 @@ import click
 
 from dibs.cli.common import connect, given, json_option
 from dibs.cli.render import output
+from dibs.client import options
 from dibs.client.http import requests
 from dibs.client.http.requests import ApiRequest
 from dibs.config.settings import check_name
@@ -44,6 +45,15 @@ def _items(gathered: GatheredJson[T]) -> tuple[list[T], bool]:
     return [cast(T, {**item, "partial": partial}) for item in gathered["items"]], partial
 
 
+lent_resource_option = click.option(
+    "--resource",
+    metavar="NAME=N",
+    multiple=True,
+    callback=lambda _context, _parameter, texts: options.pairs(texts) or None,
+    help="A site resource to lend to the peer, and the most that it may hold, such as licence=2. Repeatable.",
+)
+
+
 def terms_options(command: Callable[P, R]) -> Callable[P, R]:
     """Adds the flags that set the terms on which this site lends."""
     for flag, metavar, multiple, text in (
@@ -53,7 +63,7 @@ def terms_options(command: Callable[P, R]) -> Callable[P, R]:
         ("--user", "NAME", False, "The user whose account and quota the peer has here.  [default: nobody]"),
     ):
         command = click.option(flag, metavar=metavar, multiple=multiple, help=text)(command)
-    return command
+    return lent_resource_option(command)
 
 
 def _print_notes(notes: list[str]) -> None:

@@ -5,8 +5,9 @@ from contextlib import suppress
 
 import click
 
+from dibs.cli.admin.peer import lent_resource_option
 from dibs.cli.admin.user import revoke as revoke_user
-from dibs.cli.common import connect, json_option
+from dibs.cli.common import connect, given, json_option
 from dibs.cli.render import output, phrases
 from dibs.client.http import local_site, requests
 from dibs.client.http.connection import Connection
@@ -45,6 +46,7 @@ def token() -> None:
     multiple=True,
     help="For a peer, a condition on the labels of the workers that it may use, such as rack=b. Repeatable.",
 )
+@lent_resource_option
 @click.option("--priority", metavar="N", help="For a peer, the priority of its bookings.  [default: 0]")
 @click.option(
     "--ttl", metavar="D", help="How long the token is valid, such as 30d.  [default: until it is revoked]"
@@ -61,7 +63,7 @@ def create(as_json: bool, **spec: object) -> None:
       dibs token create --role worker --ttl 1h
       dibs token create --role peer --user north --require rack=b --priority -1
     """
-    made = connect().call(requests.create_token(spec))
+    made = connect().call(requests.create_token(given(spec)))
     if as_json:
         output.as_json(made)
     else:

@@ -597,6 +597,7 @@ class TokenJson(TypedDict):
     require: list[str]
     priority: int
     invited: str | None
+    resource: dict[str, int]
 
 
 class NewTokenJson(TokenJson):

@@ -40,6 +40,8 @@ class Token(Struct, frozen=True, omit_defaults=True):
     """For a peer's token that is an invitation, the name under which its holder may become a peer here."""
     attempt: tuple[int, int, int] | None = None
     """For a job's token, the key of its attempt."""
+    lends: tuple[tuple[str, int], ...] = ()
+    """For a peer's token, the most of each site resource that the peer may hold. It gets no others."""
 
 
 class Server(Struct, frozen=True, omit_defaults=True):

@@ -7,12 +7,13 @@ from typing import TypeVar
 from litestar import get, post
 from msgspec.structs import asdict, replace
 
-from dibs.config.settings import check_name
+from dibs.config.settings import Settings, check_name
 from dibs.core.events import Lost
 from dibs.model import labels
 from dibs.model.access.roles import Role, Token
-from dibs.model.errors import DibsError, InvalidError, NotFoundError, StoreError, error_context
-from dibs.model.text.escaping import plural
+from dibs.model.errors import DibsError, InvalidError, NotFoundError, StoreError, error_context, nearest
+from dibs.model.resources import Amounts, Needs, describe, parse_amounts
+from dibs.model.text.escaping import plural, quote_short
 from dibs.model.text.timestamps import rfc3339
 from dibs.model.text.units import parse_duration
 from dibs.server.api import auth, token_cache
@@ -39,6 +40,7 @@ def _view(token: Token) -> TokenView:
         list(token.require),
         token.priority,
         token.invited,
+        dict(token.lends),
     )
 
 
@@ -62,6 +64,7 @@ def audit_token(context: RequestContext, action: str, token: Token) -> None:
         f"role {token.role}",
         token.worker and f"worker {token.worker}",
         token.invited and f"invites {token.invited}",
+        *(f"lends {describe(*pair)}" for pair in token.lends),
         token.expires_at and f"until {rfc3339(token.expires_at)}",
     )
     context.audit(action, token.id, ", ".join(part for part in parts if part), token.user)
@@ -131,14 +134,26 @@ def mint(context: RequestContext, data: TokenSpec) -> tuple[Token, bytes]:
         with error_context("require"):
             token = replace(token, require=labels.normalised(data.require))
         token = replace(token, priority=validate.parse_priority(data.priority or 0))
+        token = replace(token, lends=_lent(context.process.settings, Needs(resource=data.resource)))
     elif data.require or data.priority is not None:
         raise InvalidError("--require and --priority need --role peer")
+    elif data.resource:
+        raise InvalidError("--resource needs --role peer", "dibs quota set limits what a user may hold")
     if data.ttl is not None:
         with error_context("ttl"):
             if not (ttl_ms := parse_duration(data.ttl)):
                 raise InvalidError("must be more than 0")
         token = replace(token, expires_at=token.created_at + ttl_ms)
     return token, secret
+
+
+def _lent(settings: Settings, needs: Needs) -> Amounts:
+    amounts, pools = parse_amounts(needs.given()), dict(settings.policy.pools)
+    for name in amounts.keys() - pools.keys():
+        hint = nearest(name, pools) or "a worker's own resources are lent with that worker"
+        raise InvalidError(f"--resource: the site has no site_resource {quote_short(name)}", hint)
+    validate.check_units(needs, settings)
+    return tuple(sorted(pair for pair in amounts.items() if pair[1]))
 
 
 def store(context: RequestContext, token: Token) -> None:

@@ -144,6 +144,8 @@ class TokenSpec(Struct, forbid_unknown_fields=True):
     """The label conditions that select the workers that a peer may use. Only for the role `peer`."""
     priority: Quantity | None = None
     """The priority of a peer's bookings. Only for the role `peer`."""
+    resource: dict[str, Quantity] = field(default_factory=dict)
+    """The most of each site resource that a peer may hold at once. Only for the role `peer`."""
 
 
 class TokenView(Struct):
@@ -159,6 +161,8 @@ class TokenView(Struct):
     priority: int
     invited: str | None
     """The site that this token invites, if it is an invitation."""
+    resource: dict[str, int]
+    """The site resources that are lent to the peer."""
 
 
 class NewToken(TokenView):

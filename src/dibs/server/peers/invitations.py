@@ -98,7 +98,8 @@ async def accept(context: RequestContext, peer: Peer, terms: PeerTerms) -> list[
 
 
 def _terms(token: Token) -> tuple[object, ...]:
-    return token.user, token.require, token.priority, token.expires_at and token.expires_at - token.created_at
+    ttl_ms = token.expires_at and token.expires_at - token.created_at
+    return token.user, token.require, token.priority, token.lends, ttl_ms
 
 
 async def take_answer(context: RequestContext, text: str) -> None:

@@ -17,6 +17,7 @@ class PeerTerms(Struct, forbid_unknown_fields=True):
     ttl: Quantity | None = None
     require: list[str] = field(default_factory=list)
     priority: Quantity | None = None
+    resource: dict[str, Quantity] = field(default_factory=dict)
 
 
 class Invitation(Struct, forbid_unknown_fields=True):

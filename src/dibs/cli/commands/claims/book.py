@@ -162,12 +162,14 @@ def _print_answer(answer: AvailabilityJson) -> None:
 def add(as_json: bool, **flags: Any) -> int:
     """Book capacity, and print the booking's id.
 
-    With --workflow, the command prints the ids of the workflow's jobs instead.
+    With --workflow, the command prints the ids of the workflow's jobs instead. A booking that names only
+    resources of the whole site holds no worker.
 
     \b
     Examples:
       dibs book add --device 2,3 --at 'thu 20:00' --for 12h
       dibs book add --cpu 8 --cron '0 9 * * mon' --for 2h
+      dibs book add --resource scratch=2T --for 3d
       dibs book add --workflow jobs.toml --asap
       dibs book add --downtime atlas --at 'sat 8:00' --until 'sat 12:00'
     """

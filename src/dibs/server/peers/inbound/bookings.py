@@ -53,7 +53,7 @@ class Rights(Struct, frozen=True):
 
     @classmethod
     def of(cls, token: Token) -> "Rights":
-        return cls(token.id, token.user or "", token.priority, token.require, token.expires_at)
+        return cls(token.id, token.user or "", token.priority, token.require, token.expires_at, token.lends)
 
     def lendable_shape(self, commit_loop: CommitLoop, needs: Needs, on_worker: bool = True) -> Shape:
         """Returns the shape that a peer's needs have here, kept to what the peer may use."""
