@@ -26,6 +26,7 @@ from dibs.core.jobs.user_limits import UserLimits
 from dibs.core.placement.earmarks import Earmarks
 from dibs.core.placement.idle_victims import IdleVictims
 from dibs.core.placement.placement import MOST_NEARBY, Placement
+from dibs.core.placement.pool_victims import reclaim_pools
 from dibs.core.placement.prefetch import Prefetch
 from dibs.core.placement.prepare import PreparePlacement
 from dibs.core.placement.selector_scores import Selection
@@ -201,6 +202,8 @@ class Scheduler:
         # be stopped at the booking's end tries the common capacity first.
         self._serve_claims(may_yield=False)
         self._placement.decide()
+        if self.fleet.pools.divisions and self.fleet.preemptible:
+            reclaim_pools(self.fleet.pools, self.shares, self.runs)
         if self.runs.pauses.workers:
             self.ways_back.resume(pausable_too=True)
         self._serve_claims(may_yield=True)
