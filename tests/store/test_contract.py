@@ -3,14 +3,16 @@
 from contextlib import ExitStack, closing
 
 import pytest
+from msgspec.structs import astuple, replace
 
-from dibs.core import invariants
+from dibs.core import events, invariants
 from dibs.core.scheduler import Scheduler
 from dibs.model.access.roles import Role, Server, Token
 from dibs.model.errors import StoreError
 from dibs.model.jobs.program import Program
 from dibs.model.protocol.samples import AttemptSample, GpuSample
 from dibs.model.records import Attempt, Changes, Dependency, JobRecord, Outcome, Quota, TaskRange, UserUsage
+from dibs.model.resources import Needs
 from dibs.model.states import After, Reason, State
 from dibs.model.use_history import UseHistory
 from dibs.store.db import backup, database, election
@@ -20,7 +22,7 @@ from dibs.store.tables.jobs import JobFilter
 from dibs.store.tables.usage import IDLE_GPU
 from dibs.store.tables.use_histories import UseTotals
 from tests.core.test_properties import Storm, facts
-from tests.support.fake_site import spec
+from tests.support.fake_site import FakeSite, spec
 
 # The fixture is asked for too late for tests/conftest.py to see it.
 POSTGRESQL = pytest.param("postgresql", marks=[pytest.mark.slow, pytest.mark.xdist_group("postgres")])
@@ -273,3 +275,21 @@ def test_many_rows_that_are_partly_alike_are_inserted_and_replaced_whole(connect
         rows = [(n, same, 7 if n == 150 else None, f"{same} {n}", None) for n in range(250)]
         db.insert_many(database.upsert("things", "id, same, rare, own, none", 1), rows)
         assert db.execute("SELECT * FROM things ORDER BY id").fetchall() == rows
+
+
+def test_an_update_of_many_task_ranges_is_stored_whole_by_the_short_way(connect):
+    store, site = Store(connect()), FakeSite()
+    site.worker(cpu=3, mem="8GiB")
+    site.submit("array", tasks=900, time="1h")
+    job = site.target("array").job
+    site.apply(events.Hold([events.Target(job, position) for position in range(10, 900, 3)]))
+    record, ranges = site.jobs["array"], site.view.task_ranges(events.Target(job))
+    update = events.UpdateJob(events.Target(job), limit_ms=60_000, needs=Needs(mem="1MiB"))
+    with store.transaction():
+        store.add_jobs("ada", 1, [(record, "array")])
+        store.write(Changes({job: record}, {(job, one.end): one for one in ranges}))
+        changes = site.core.apply(update, site.now + 5).changes
+        store.write(changes)
+    assert len(changes.amended) == len(ranges) > 500
+    stored = store.queries.task_ranges(job)
+    assert list(map(astuple, stored)) == [astuple(replace(one, in_lane=False)) for one in ranges]

@@ -461,10 +461,13 @@ class Changes(Struct):
     """What the scheduler did by itself to users' jobs and claims, for the audit log."""
     groups: dict[str, Group | None] = field(default_factory=dict)
     default_quota: Quota | None = None
+    amended: list[TaskRange] = field(default_factory=list)
+    """Task ranges of which only `spec` and `queued_at` need be stored, which is much quicker."""
 
     def absorb(self, later: "Changes") -> None:
         self.jobs.update(later.jobs)
         self.task_ranges.update(later.task_ranges)
+        self.amended += later.amended
         self.attempts.update(later.attempts)
         self.machines.update(later.machines)
         self.accounts.update(later.accounts)

@@ -1,7 +1,6 @@
 """The entry point to the database: opens transactions, and writes what the scheduling core has changed."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from msgspec import json
@@ -10,7 +9,7 @@ from msgspec.structs import replace
 from dibs.model.errors import StoreError
 from dibs.model.records import GROUP_ACCOUNT, Changes, JobRecord, Snapshot
 from dibs.store import loading, rows
-from dibs.store.db.database import Database, Row, batches, next_id_sql, upsert
+from dibs.store.db.database import Database, next_id_sql, update_many, upsert
 from dibs.store.pruning import Pruning
 from dibs.store.tables.access import AccessTable
 from dibs.store.tables.audit import AuditTable
@@ -37,7 +36,8 @@ _PUT_ALLOCATION = upsert("allocations", "name, asked_at, allocation", 1)
 _PUT_JOBS = """
     UPDATE jobs SET state = ?, started_at = ?, ended_at = ?,
         waiting = ?, queued = ?, running = ?, succeeded = ?, failed = ?, cancelled = ?, preparing = ?
-    WHERE id IN ({ids})"""
+    WHERE id IN ({keys})"""
+_AMEND_RANGES = "UPDATE spans SET terms = ?, queued_at = ? WHERE job = ? AND stop IN ({keys})"
 _PUT_WORKER = f"""
     INSERT INTO workers VALUES (?, {next_id_sql("workers", "seniority")}, ?, ?)
     ON CONFLICT (name) DO UPDATE SET incarnation = excluded.incarnation, machine = excluded.machine"""
@@ -158,11 +158,14 @@ class Store:
 
     def write(self, changes: Changes) -> None:
         execute, many = self._database.execute, self._database.executemany
-        self._write_jobs(changes.jobs.values())
+        update_many(self._database, _PUT_JOBS, map(rows.from_job, changes.jobs.values()))
         self._database.insert_many(
             _PUT_RANGE,
             [rows.from_task_range(task_range, self._specs) for task_range in changes.task_ranges.values()],
         )
+        if changes.amended:
+            amended = ((self._specs.id(one.spec), one.queued_at, one.job, one.end) for one in changes.amended)
+            update_many(self._database, _AMEND_RANGES, amended)
         many(_PUT_ATTEMPT, map(rows.from_attempt, filter(None, changes.attempts.values())))
         if deleted := [key for key, attempt in changes.attempts.items() if attempt is None]:
             many("DELETE FROM attempts WHERE job = ? AND position = ? AND number = ?", deleted)
@@ -194,20 +197,6 @@ class Store:
             execute("INSERT INTO default_quota VALUES (?)", (json.encode(changes.default_quota),))
         for notice in changes.notices:
             execute(f"INSERT INTO notices VALUES ({next_id_sql('notices')}, ?, ?)", notice)
-
-    def _write_jobs(self, jobs: Iterable[JobRecord]) -> None:
-        """Writes the states and counts of jobs. Jobs that change together mostly have the same ones."""
-        alike: dict[Row, list[int]] = defaultdict(list)
-        for row in map(rows.from_job, jobs):
-            alike[row[:-1]].append(row[-1])
-        single = []
-        for values, ids in alike.items():
-            if len(ids) == 1:
-                single.append((*values, *ids))
-            else:
-                for marks, some in batches(ids):
-                    self._database.execute(_PUT_JOBS.format(ids=marks), (*values, *some))
-        self._database.executemany(_PUT_JOBS.format(ids="?"), single)
 
     def take_notices(self, user: str) -> list[str]:
         execute = self._database.execute

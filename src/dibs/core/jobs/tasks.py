@@ -225,7 +225,10 @@ class Tasks:
         self.amend_all([task_range], spec)
 
     def amend_all(self, task_ranges: Sequence[TaskRange], spec: SchedulingSpec) -> None:
-        """Does what `amend` does, for task ranges of one job whose specs are equal."""
+        """Does what `amend` does, for task ranges of one job whose specs are equal.
+
+        The caller must `touch` a range of which it changes anything else but `queued_at`.
+        """
         first, changes = task_ranges[0], self._context.changes
         if in_lane := [one for one in task_ranges if one.in_lane]:
             self.queue_of(first.spec).remove_all(in_lane)
@@ -235,9 +238,13 @@ class Tasks:
         changes.jobs[first.job] = self.jobs[first.job]
         for task_range in task_ranges:
             task_range.spec = spec
-            changes.task_ranges[task_range.job, task_range.end] = task_range
             if spec.end_by:
                 self._watch_deadline(task_range)
+        # Preparations and shared runs are reviewed for each range that is in `changes.task_ranges`.
+        if len(task_ranges) == 1 or spec.prepares or spec.cache:
+            changes.task_ranges.update(((one.job, one.end), one) for one in task_ranges)
+        else:
+            changes.amended += task_ranges
         self._index_by_claim(first)
         if in_lane:
             queue = self.queue_of(spec)
@@ -252,12 +259,14 @@ class Tasks:
         if task_range.spec.end_by:
             self._too_late.set(task_range, NEVER)
         job = self.jobs[task_range.job]
-        job.remove(bisect_left(job.task_ranges, task_range.end, key=_end))
-        if not job.task_ranges:
+        live = job.task_ranges
+        last = len(live) == 1
+        job.remove(0 if last else bisect_left(live, task_range.end, key=_end))
+        if last:
             job.ended_at = outcome.ended_at
             del self.jobs[job.id]
             self._parked.pop(job.id, None)
-        self.ended.append((job, task_range, not job.task_ranges))
+        self.ended.append((job, task_range, last))
 
     def move(self, task_range: TaskRange, state: State) -> None:
         old, job = task_range.state, self.jobs[task_range.job]

@@ -4,6 +4,7 @@ Queries are written for SQLite, in a subset that `postgres.py` can translate for
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from importlib.resources import files
@@ -101,6 +102,22 @@ def batches(keys: Iterable[Any]) -> Iterator[tuple[str, list[Any]]]:
     rest = iter(keys)
     while batch := list(islice(rest, _KEYS_AT_A_TIME)):
         yield ", ".join("?" * len(batch)), batch
+
+
+def update_many(database: Database, sql: str, rows: Iterable[Row]) -> None:
+    """Runs an `UPDATE ... IN ({keys})` for rows whose last value is a key. Rows alike share a statement."""
+    alike: dict[Row, list[object]] = defaultdict(list)
+    for row in rows:
+        alike[row[:-1]].append(row[-1])
+    single = []
+    for values, keys in alike.items():
+        if len(keys) == 1:
+            single.append((*values, *keys))
+        else:
+            for marks, some in batches(keys):
+                database.execute(sql.replace("{keys}", marks), (*values, *some))
+    if single:
+        database.executemany(sql.replace("{keys}", "?"), single)
 
 
 def next_id_sql(table: str, column: str = "id") -> str:
