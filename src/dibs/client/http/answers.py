@@ -176,6 +176,7 @@ class JobJson(TypedDict):
     same_as: str | None
     kind: str | None
     prepare: str | None
+    prepare_needs: dict[str, float]
     image: str | None
     inputs: list[str]
     outputs: list[str]

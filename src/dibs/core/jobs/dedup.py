@@ -20,6 +20,7 @@ from dibs.core.events import EventContext, Found, Target
 from dibs.core.jobs.admission import Admission
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks, has_run, needs_cache_key
+from dibs.model.jobs import prepare_needs
 from dibs.model.records import JobRecord, Outcome, SchedulingSpec, TaskKey, TaskRange
 from dibs.model.states import ENDED, Reason, State
 from dibs.model.text.timestamps import NEVER
@@ -216,8 +217,8 @@ class Deduplication:
 
 
 def _key(task_range: TaskRange) -> Key:
-    spec = task_range.spec
-    shape = replace(spec.shape, user=None, avoid=(), staged_on=None, prefer=())
+    spec = prepare_needs.unstaged(task_range.spec)
+    shape = replace(spec.shape, user=None, avoid=(), prefer=())
     alike = replace(spec, user="", shape=shape, priority=0, keepalive_ms=None, inputs=(), least_gap_ms=0)
     return task_range.identity or "", replace(alike, max_running=None, group=None, start_at=None)
 

@@ -145,6 +145,8 @@ class JobView(Struct, kw_only=True):
     same_as: str | None
     kind: str | None
     prepare: str | None
+    prepare_needs: dict[str, float]
+    """The least that the prepare step holds while it runs. It is empty if the step holds nothing."""
     image: str | None
     inputs: list[str]
     outputs: list[str]

@@ -172,7 +172,7 @@ class JobViews:
         claim_id = spec.claim or (attempts[-1].claim if attempts else None)
         inside = self._queries.claim(claim_id) if claim_id else None
         ids = {kind: [upstream_id(self._store, one) for one in after if one.kind is kind] for kind in After}
-        needs, needs_up_to = shape_to_json(spec.shape)
+        needs, needs_up_to = shape_to_json(spec.command_shape)
         view = JobView(
             id=task_id(self._store, job.id, position),
             name=program.task_name(entry.name, values),
@@ -207,6 +207,7 @@ class JobViews:
             same_as=source and task_id(self._store, *source),
             kind=spec.shape.kind,
             prepare=files.prepare,
+            prepare_needs=shape_to_json(spec.prepare_shape)[0] if spec.prepare_shape else {},
             image=files.image,
             inputs=list(files.input_paths),
             outputs=list(files.outputs),
@@ -217,7 +218,7 @@ class JobViews:
             log_file=program.log_file,
             tty=program.terminal is not None,
             keepalive_s=_seconds(spec.keepalive_ms),
-            device=spec.shape.device,
+            device=spec.command_shape.device,
             priority=spec.priority,
             group=self._commit_loop.view.effective_group(spec.user, spec.group)
             if job.ended_at is None
@@ -438,7 +439,7 @@ class JobViews:
         tasks = [
             PastTask(
                 *(task_id(self._store, job, position), spec.user, rfc3339(queued_at), run_ms / 1000),
-                *shape_to_json(spec.shape),
+                *shape_to_json(spec.command_shape),
                 priority=spec.priority,
                 time_s=_seconds(spec.limit_ms),
                 grace_s=spec.grace_ms / 1000,
