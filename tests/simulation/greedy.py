@@ -216,7 +216,8 @@ class Greedy(Scenario):
         firm, whole = self._held()
         if self._waiting:
             job, since = self._waiting
-            beyond = any(whole[name.replace("mem", "mem_peak")] > most for name, most in self._quota.items())
+            contested = {"licence": self._quota["licence"]} if self._pooled else QUOTA
+            beyond = any(whole[name.replace("mem", "mem_peak")] > most for name, most in contested.items())
             if any(key[0] == job for key in self.checkers.started):
                 self._waiting = None
                 self.waits.append(now - since)

@@ -105,8 +105,7 @@ class Planner:
             yield add
         finally:
             self._booked.clear()
-            self._planned.least.clear()
-            self._planned.accounts.clear()
+            self._planned.forget_accounts()
             while self._provisional:
                 booking = self._provisional.pop()
                 for place in self._claims.places_of(booking):
@@ -145,7 +144,8 @@ class Planner:
         if request.shape.prefer:
             candidates.sort(key=lambda worker: -worker.preference_score(request.shape))
         if found := self._earliest(request, candidates, asap, lambda worker: ()):
-            if cause := self._limits.booking_excess(found, before, self._now):
+            later = found.start != request.start
+            if later and (cause := self._limits.booking_excess(found, before, self._now)):
                 return SlotSearch(cause=f"at the first free time {cause}", over_limit=True)
             return SlotSearch(found)
         if cause := self._over_quota(request):

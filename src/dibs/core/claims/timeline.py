@@ -38,19 +38,22 @@ class Timeline:
         """The timeline is right only `during` a period. A short one is cheap even in a full calendar."""
         self._worker = worker
         self._names = names = tuple(worker.total)
-        if during[1] < NEVER:
-            claims = worker.calendar.during(*during)
-            booked_at, booked = changes_by(claims, names)
-        else:
-            claims, (booked_at, booked) = worker.calendar, worker.calendar.changes(names)
-        if without:
-            kept = np.array([claim not in without for claim in claims] * 2, bool)
-            booked_at, booked = booked_at[kept], booked[kept]
         ends, groups = [0], [[worker.free[name] for name in names]]
         for run in worker.runs.values():
             if (end := end_of(run) if end_of else run.ends_at) < NEVER:
                 ends.append(end)
                 groups.append(self._row(run.grant))
+        claims = worker.calendar.during(*during) if during[1] < NEVER else worker.calendar
+        if not claims and (len(ends) == 1 or max(ends) <= during[0]):  # Nothing changes in the period.
+            self._moments, self._free = (
+                np.zeros(1, np.int64),
+                np.array([[*map(sum, zip(*groups, strict=True))]]),
+            )
+            return
+        booked_at, booked = changes_by(claims, names) if during[1] < NEVER else worker.calendar.changes(names)
+        if without:
+            kept = np.array([claim not in without for claim in claims] * 2, bool)
+            booked_at, booked = booked_at[kept], booked[kept]
         moments = np.concatenate((ends, booked_at))
         order = moments.argsort(kind="stable")
         moments = moments[order]

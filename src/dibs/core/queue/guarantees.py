@@ -55,10 +55,27 @@ class PlannedBookings:
 
     def __init__(self) -> None:
         self.bookings: list[Claim] = []
+        self.forget_accounts()
+
+    def forget_accounts(self) -> None:
         self.least: dict[tuple[WorkerState, str | None], tuple[int, Capacity]] = {}
         """What stays reclaimable from a group on a worker, and how many of the bookings that allows for."""
         self.accounts: dict[tuple[object, ...], Reclaimable] = {}
         """The steady accounts by group and capacity, since most occurrences of a series have the same."""
+        self.unbooked: dict[tuple[int, int], int] = {}
+        """The periods that had no booking on any worker, each with how much firm work lasts into it."""
+        self.while_unbooked: dict[tuple[str | None, int, int], Reclaimable] = {}
+        """The accounts for such periods, by group, that amount of firm work, and `count_distinct`."""
+        self._distinct: set[object] = set()
+        self._counted = 0
+
+    def count_distinct(self) -> int:
+        """Counts the bookings, without those that leave as much reclaimable as an earlier one does."""
+        for one in self.bookings[self._counted :]:
+            lasting = self.unbooked.get((one.start, one.end))
+            self._distinct.add(one.id if lasting is None else (one.worker, one.grant, lasting))
+        self._counted = len(self.bookings)
+        return len(self._distinct)
 
 
 class Guarantees:
@@ -314,7 +331,18 @@ class Guarantees:
         if not self.promised or soon or not booking.counts:
             return None
         group = self._shares.group_of(booking.user, booking.group)
-        return self._during(group, max(booking.start, now), booking.end, (), {booking.id}, planned)
+        start, end = max(booking.start, now), booking.end
+        if not planned:
+            return self._during(group, start, end, (), {booking.id})
+        distinct = planned.count_distinct()
+        if any(worker.calendar.during(start, end) for worker in self._work):
+            planned.unbooked.pop((start, end), None)
+            return self._during(group, start, end, (), {booking.id}, planned)
+        ends = (run.own_end(run.task_range.spec) for work in self._work.values() for run in work.runs)
+        lasting = planned.unbooked[start, end] = sum(run_end > start for run_end in ends)
+        if (key := (group, lasting, distinct)) not in planned.while_unbooked:
+            planned.while_unbooked[key] = self._during(group, start, end, (), {booking.id}, planned)
+        return planned.while_unbooked[key]
 
     def next_end(self, after: int) -> int:
         """Returns the first time after this one at which firm work or a booking ends, or NEVER."""
