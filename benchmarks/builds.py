@@ -13,7 +13,8 @@ from tests.support.bazel import Bazel, processes
 from tests.support.environments import environment
 from tests.support.live_site import until
 
-ACTIONS, SLOTS, ROUNDS = 500, 2, 3
+ACTIONS, SLOTS = 500, 2
+COLD_ROUNDS, CACHED_ROUNDS = 2, 7
 
 
 @contextmanager
@@ -41,13 +42,13 @@ def _casd(folder):
             casd.terminate()
 
 
-def _build_s(bazel, lines, source, expected):
+def _build_s(bazel, lines, source, expected, actions=ACTIONS):
     """Times a build after a change to the one source file, on which every action depends."""
     bazel.write({"user.bazelrc": lines, "parts/source.txt": source})
     printed = []
     seconds = timed(lambda: printed.append(bazel.run("build", "//parts:all_parts")))
-    assert processes(printed[0]).get(expected) == ACTIONS + 1, printed[0]
-    assert bazel.output("parts/all_parts.txt").read_text().count(source) == ACTIONS
+    assert processes(printed[0]).get(expected) == actions + 1, printed[0]
+    assert bazel.output("parts/all_parts.txt").read_text().count(source) == actions
     return seconds
 
 
@@ -60,15 +61,20 @@ def small_actions():
             "buildbox-casd": stack.enter_context(_casd(folder)),
         }
         bazel = stack.enter_context(closing(Bazel(folder)))
+        local = f"build --spawn_strategy=local --jobs={SLOTS}\n"
+        bazel.write_parts(few := ACTIONS // 10)
+        for lines in remotes.values():  # These builds warm Java up.
+            _build_s(bazel, lines, uuid.uuid4().hex, "remote", few)
         bazel.write_parts(ACTIONS)
-        for _ in range(1 + ROUNDS):
-            sources = {name: uuid.uuid4().hex for name in (*remotes, "local")}
+        _build_s(bazel, local, uuid.uuid4().hex, "local")
+        for _ in range(COLD_ROUNDS):
+            cold["Bazel alone"].append(_build_s(bazel, local, uuid.uuid4().hex, "local"))
+            sources = {name: uuid.uuid4().hex for name in remotes}
             for name, lines in remotes.items():
                 cold[name].append(_build_s(bazel, lines, sources[name], "remote"))
-            local = f"build --spawn_strategy=local --jobs={SLOTS}\n"
-            cold["Bazel alone"].append(_build_s(bazel, local, sources["local"], "local"))
+        for _ in range(CACHED_ROUNDS):
             for name, lines in remotes.items():
                 cached[name].append(_build_s(bazel, lines, sources[name], "remote cache hit"))
     for kind, times in (("cold", cold), ("cached", cached)):
-        for name, (_, *warm) in times.items():  # The first round warms Java up.
-            print(f"  {kind}, {name}: {median(warm):.2f} s ({min(warm):.2f} to {max(warm):.2f})")
+        for name, seconds in times.items():
+            print(f"  {kind}, {name}: {median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})")

@@ -3,8 +3,8 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
 from hashlib import sha256
 from typing import Self
 
@@ -63,10 +63,41 @@ class Folder:
         return f"{self._path}/{digest[:2]}/{digest}"
 
     def put(self, digest: str, incoming: Incoming) -> None:
-        os.makedirs(parent := os.path.dirname(self.path(digest)), 0o700, exist_ok=True)
         os.chmod(incoming.path, 0o400)
-        os.replace(incoming.path, self.path(digest))
-        for folder in (parent, self._path) if self._durable else ():
+        self._move_in({digest: incoming.path})
+
+    def put_all(self, contents: Mapping[str, bytes]) -> None:
+        """Stores small files. All are written before any is synced, which spares the disk most syncs."""
+        os.makedirs(folder := f"{self._path}/incoming", 0o700, exist_ok=True)
+        own = os.urandom(8).hex()  # Another thread may be writing the same file.
+        paths = {digest: f"{folder}/{digest}.{own}" for digest in contents}
+        try:
+            with ExitStack() as stack:
+                fds = []
+                for digest, path in paths.items():
+                    fds.append(fd := os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o400))
+                    stack.callback(os.close, fd)
+                    rest = memoryview(contents[digest])
+                    while rest:
+                        rest = rest[os.write(fd, rest) :]
+                for fd in fds if self._durable else ():
+                    os.fsync(fd)
+            self._move_in(paths)
+        except OSError:
+            for path in paths.values():
+                with suppress(FileNotFoundError):
+                    os.unlink(path)
+            raise
+
+    def _move_in(self, paths: Mapping[str, str]) -> None:
+        for digest, path in paths.items():
+            try:
+                os.replace(path, self.path(digest))
+            except FileNotFoundError:
+                os.makedirs(os.path.dirname(self.path(digest)), 0o700, exist_ok=True)
+                os.replace(path, self.path(digest))
+        parents = {os.path.dirname(self.path(digest)) for digest in paths}
+        for folder in (*parents, self._path) if self._durable else ():
             fd = os.open(folder, os.O_RDONLY)
             try:
                 os.fsync(fd)

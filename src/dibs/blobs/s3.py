@@ -1,7 +1,8 @@
 """Keeps each file under its digest, in S3. The usual `AWS_` variables give the endpoint and credentials."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -13,6 +14,7 @@ from dibs.blobs.folder import Folder, Incoming
 from dibs.system.tree_io import BLOCK_BYTES
 
 _PARTS, _SMALLEST_PART_BYTES = 10_000, 5 * 2**20
+_PUTS_AT_A_TIME = 16
 
 
 class S3:
@@ -34,6 +36,10 @@ class S3:
         with _as_os_error():
             part_bytes = max(_SMALLEST_PART_BYTES, incoming.size // (_PARTS - 1))
             self._store.put(digest, Path(incoming.path), chunk_size=part_bytes, max_concurrency=2)
+
+    def put_all(self, contents: Mapping[str, bytes]) -> None:
+        with _as_os_error(), ThreadPoolExecutor(_PUTS_AT_A_TIME) as threads:
+            list(threads.map(self._store.put, contents, contents.values()))
 
     def has(self, digest: str) -> bool:
         """Returns True: the database's list of files is trusted, since asking S3 about each would be slow."""

@@ -2,7 +2,9 @@
 
 import os
 import socket
+import sqlite3
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -54,6 +56,19 @@ def test_a_personal_servers_lines_and_cache_outlast_a_crash_until_the_token_is_r
     refusal("UNAUTHENTICATED", lambda: client.missing(action))
     assert "stops serving builds" in cold.dibs("server", "restart", "--without", "remote-execution").stderr
     assert "--remote-execution" in cold.dibs("bazelrc", status=2).stderr
+
+
+@pytest.mark.soak
+def test_a_prune_removes_the_blobs_that_no_build_has_used_for_30_days(cold):
+    client = BuildClient.of(cold.start(*BUILDS))
+    unused, used = client.put(b"unused"), client.put(b"used")
+    cold.dibs("server", "stop")
+    with closing(sqlite3.connect(cold.home / "dibs.db")) as database, database:
+        database.execute("UPDATE blobs SET used_at = used_at - 31 * 86400000")
+    cold.start()
+    assert client.missing(used) == []
+    cold.dibs("prune")
+    assert client.missing(unused, used) == [unused]
 
 
 @pytest.mark.soak

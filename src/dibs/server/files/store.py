@@ -21,6 +21,7 @@ from dibs.model.text.units import MINUTE, format_size
 from dibs.server.engine.commit_loop import Commit, CommitLoop
 from dibs.server.engine.pacing import paced, split
 from dibs.server.files.recent import RecentFiles
+from dibs.server.files.write_groups import GroupWriter
 from dibs.system import clock
 from dibs.system.home import Home
 from dibs.system.tree_io import BLOCK_BYTES
@@ -80,6 +81,7 @@ class FileStore:
         self._unnoted: set[str] = set()
         """The files whose use by a build has yet to be written to the database."""
         self._recent = RecentFiles()
+        self._writers: dict[tuple[str, bool], GroupWriter] = {}
         self._delete_lock, self._freeing_lock = asyncio.Lock(), asyncio.Lock()
         self.tree = lru_cache(32)(self._tree)
         """Returns the entries of a tree, from a cache if possible. It blocks, so call it in a thread."""
@@ -181,26 +183,18 @@ class FileStore:
 
     async def put_all(self, owner: str, contents: Mapping[str, bytes], for_builds: bool = False) -> None:
         """Stores small files, whose digests the caller has checked."""
+        if (kind := (owner, for_builds)) not in self._writers:
+            self._writers[kind] = GroupWriter(partial(self._put_group, *kind))
+        await self._writers[kind].write(contents)
 
-        def write(digests: list[str]) -> None:
-            for digest in digests:
-                with self._blobs.incoming() as incoming:
-                    incoming.write(contents[digest])
-                    incoming.finish(durable=True)
-                    self._blobs.put(digest, incoming)
-
-        async def store(digests: list[str]) -> None:
-            async with self._receiving(
-                owner, {digest: len(contents[digest]) for digest in digests}, for_builds
-            ):
-                await self._pin_for_writing(owner, digests)
-                await asyncio.to_thread(write, digests)
-            for digest in digests if for_builds else ():
-                self._recent.add(digest, contents[digest])
-
-        for digests in split(list(contents), _FILES_IN_A_STEP):
-            # If the caller goes, the files that have been written must still be recorded.
-            await asyncio.shield(store(digests))
+    async def _put_group(self, owner: str, for_builds: bool, contents: Mapping[str, bytes]) -> None:
+        async with self._receiving(
+            owner, {one: len(content) for one, content in contents.items()}, for_builds
+        ):
+            await self._pin_for_writing(owner, list(contents))
+            await asyncio.to_thread(self._blobs.put_all, contents)
+        for digest, content in contents.items() if for_builds else ():
+            self._recent.add(digest, content)
 
     @asynccontextmanager
     async def _receiving(self, owner: str, sizes: Mapping[str, int], for_builds: bool) -> AsyncIterator[None]:

@@ -72,7 +72,8 @@ class UserUploads:
 
     def __init__(self) -> None:
         self._uploads: dict[str, Upload] = {}
-        self._slots = asyncio.Semaphore(limits.BUILD_UPLOADS)
+        self._changed = asyncio.Event()
+        """It is set when an upload ends or its stream breaks, either of which can make room for another."""
 
     def size_of(self, name: str) -> int:
         """Returns the offset at which an upload can be resumed."""
@@ -92,16 +93,20 @@ class UserUploads:
             raise
         finally:
             upload.in_use = False
+            self._changed.set()
 
     async def _begin(self, name: str, store: StoreChunks) -> Upload:
-        broken = (upload for upload in self._uploads.values() if not upload.in_use and self._slots.locked())
-        if old := self._uploads.get(name) or next(broken, None):
+        if old := self._uploads.get(name):
             old.task.cancel()
-        await self._slots.acquire()
+        while len(self._uploads) >= limits.BUILD_UPLOADS:
+            if broken := next((one for one in self._uploads.values() if not one.in_use), None):
+                broken.task.cancel()
+            self._changed.clear()
+            await self._changed.wait()
         upload = self._uploads[name] = Upload(store)
 
         def ended(_: object) -> None:
-            self._slots.release()
+            self._changed.set()
             if self._uploads.get(name) is upload:
                 del self._uploads[name]
 
