@@ -37,7 +37,7 @@ _SECTIONS = {
     },
     "Watch the site": {"ui": "commands.ui", "top": "commands.top", "events": "admin.events"},
     "Change jobs": dict.fromkeys(
-        ("cancel", "retry", "hold", "unhold", "update", "requeue"), "commands.jobs.modify"
+        ("cancel", "retry", "hold", "unhold", "pause", "resume", "update", "requeue"), "commands.jobs.modify"
     ),
     "Lease and book": {
         "offers": "commands.claims.lease",

@@ -156,6 +156,14 @@ class AsyncClient:
     async def unhold(self, jobs: JobRefs = None, **filters: Unpack[Filters]) -> list[str]:
         return await self._change(selection.unhold(), jobs, filters)
 
+    async def pause(
+        self, jobs: JobRefs = None, *, reason: str | None = None, **filters: Unpack[Filters]
+    ) -> list[str]:
+        return await self._change(selection.pause(reason), jobs, filters)
+
+    async def resume(self, jobs: JobRefs = None, **filters: Unpack[Filters]) -> list[str]:
+        return await self._change(selection.resume(), jobs, filters)
+
     async def retry(
         self,
         jobs: JobRefs = None,
@@ -287,6 +295,12 @@ class AsyncJob(Handle):
 
     async def unhold(self) -> Self:
         return await self._change(requests.act("unhold", [self.id]))
+
+    async def pause(self, *, reason: str | None = None) -> Self:
+        return await self._change(requests.pause([self.id], reason))
+
+    async def resume(self) -> Self:
+        return await self._change(requests.act("resume", [self.id]))
 
     async def requeue(self) -> Self:
         return await self._change(requests.act("requeue", [self.id]))

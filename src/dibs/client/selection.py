@@ -103,6 +103,14 @@ def unhold() -> Change:
     return Change("unhold", partial(requests.act, "unhold"))
 
 
+def pause(reason: str | None) -> Change:
+    return Change("pause", partial(requests.pause, reason=reason))
+
+
+def resume() -> Change:
+    return Change("resume", partial(requests.act, "resume"))
+
+
 def retry(
     reason: str | None, time: options.Duration, given: Mapping[str, Any]
 ) -> tuple[Change, requests.Json]:

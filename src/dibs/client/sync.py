@@ -142,6 +142,15 @@ class Client:
     def unhold(self, jobs: JobRefs = None, **filters: Unpack[Filters]) -> list[str]:
         return self._change(selection.unhold(), jobs, filters)
 
+    def pause(
+        self, jobs: JobRefs = None, *, reason: str | None = None, **filters: Unpack[Filters]
+    ) -> list[str]:
+        """Pauses the running jobs and tasks that are named or selected, and returns their ids."""
+        return self._change(selection.pause(reason), jobs, filters)
+
+    def resume(self, jobs: JobRefs = None, **filters: Unpack[Filters]) -> list[str]:
+        return self._change(selection.resume(), jobs, filters)
+
     def retry(
         self,
         jobs: JobRefs = None,
@@ -310,6 +319,13 @@ class Job(Handle):
 
     def unhold(self) -> Self:
         return self._change(requests.act("unhold", [self.id]))
+
+    def pause(self, *, reason: str | None = None) -> Self:
+        """Stops the job's processes and frees its CPUs and GPUs, until `resume`."""
+        return self._change(requests.pause([self.id], reason))
+
+    def resume(self) -> Self:
+        return self._change(requests.act("resume", [self.id]))
 
     def requeue(self) -> Self:
         """Stops the job's running tasks and queues them again, without using up a retry."""

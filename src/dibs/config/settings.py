@@ -64,6 +64,7 @@ class WorkerSettings(Struct, frozen=True):
     """The saved CUDA_VISIBLE_DEVICES, so that the GPUs do not depend on what restarts the worker."""
     container_engine: str | None = None
     enforce: bool = False
+    pause_gpus: bool = False
 
 
 class ProviderSettings(Struct, frozen=True):
@@ -162,6 +163,7 @@ class _RawWorkerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     shared: bool = False
     no_isolation: bool = False
     enforce: bool = False
+    pause_gpus: bool = False
     address: str | None = None
     swap: Quantity | None = None
     prepare_slots: Quantity = WorkerSettings().prepare_slots
@@ -447,6 +449,7 @@ def _worker_settings(raw: _RawWorkerSettings) -> WorkerSettings:
         cache_bytes,
         container_engine=engine,
         enforce=raw.enforce,
+        pause_gpus=raw.pause_gpus,
     )
 
 

@@ -241,11 +241,11 @@ def test_what_would_change_the_result_is_refused_by_name(twins, header, words):
 
 
 def test_what_is_not_provided_inside_a_job_fails_by_name(twins):
-    commands = ("srun --multi-prog x", "srun -n2 --mpi=pmix true", "scontrol suspend 1", "scancel 1.0")
+    commands = ("srun --multi-prog x", "srun -n2 --mpi=pmix true", "scontrol top 1", "scancel 1.0")
     job = submit(twins, "-n2", "\n".join(f"{command} && exit 0" for command in commands)).wait()
     said = job.logs()
     assert job.state == "failed"
-    assert all(words in said for words in ("--multi-prog", "--mpi=pmix", "scontrol suspend", "one step"))
+    assert all(words in said for words in ("--multi-prog", "--mpi=pmix", "scontrol top", "one step"))
 
 
 def test_an_endless_pipe_reaches_the_first_task_whole(twins):

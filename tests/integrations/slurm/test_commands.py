@@ -224,7 +224,7 @@ def test_a_signal_to_a_plain_job_passes_over_its_wrapper(shared, command):
         ("scancel 3.0", "cannot signal one step"),
         ("scancel -s NOPE 3", "no signal 'NOPE'"),
         ("sinfo -t asleep", "node state 'asleep'"),
-        ("scontrol suspend 3", "does not support 'scontrol suspend'"),
+        ("scontrol top 3", "does not support 'scontrol top'"),
         ("scontrol update JobId=3 Comment=x", "cannot update a job's 'Comment'"),
         ("scontrol update JobId=3 TimeLimit=UNLIMITED", "cannot lift"),
     ],

@@ -33,7 +33,7 @@ ADMINS_ONLY = {
 WORKERS_ONLY = {"join"}
 ALSO_JOBS = re.compile(
     r"/v1/(whoami|workers|providers|partitions|quotas|groups|workflows(/preview)?|jobs(/\{id\}(/tasks|/why)?)?"
-    r"|jobs/(describe|watch|tasks|keepalive|cancel|hold|unhold|requeue|retry|signal))"
+    r"|jobs/(describe|watch|tasks|keepalive|cancel|hold|unhold|pause|resume|requeue|retry|signal))"
 )
 
 

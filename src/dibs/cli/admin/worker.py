@@ -87,7 +87,9 @@ def _note(one: WorkerJson) -> str:
     lent = one["allocation"]
     until = lent and lent["ends_at"] and f"borrowed until {phrases.local_time(lent['ends_at'])}"
     other = None if one.get("version") in (None, dibs.__version__) else f"runs dibs {one['version']}"
-    return "; ".join(filter(None, (one["status"], only, until, other, *_enforcement(one))))
+    trouble = one.get("gpu_pause_trouble")
+    pauses = "pauses GPU jobs" if one.get("pauses_gpus") else trouble and f"cannot pause GPU jobs: {trouble}"
+    return "; ".join(filter(None, (one["status"], only, until, other, *_enforcement(one), pauses)))
 
 
 def _enforcement(one: WorkerJson) -> list[str]:

@@ -30,5 +30,6 @@ def _all(home: Home) -> Iterator[Finding]:
         last = here.last_start
         visible = last.visible_devices if last else visible_gpus.listed()
         yield from gpus.check(here.settings.worker.size, visible)
+    yield from gpus.pausing_here(here)
     yield from enforcement.on_this_machine(here)
     yield from site.check(here)

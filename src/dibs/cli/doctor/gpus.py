@@ -1,13 +1,18 @@
 """Checks that a worker on this machine can use its GPUs, and that the site's workers can use theirs."""
 
 import asyncio
+import json
 from collections.abc import Iterator
+from contextlib import suppress
 
 from dibs.cli.doctor.findings import Finding, ok, problem, warning
+from dibs.cli.doctor.machine import LocalSetup
 from dibs.client.http.answers import WorkerJson
 from dibs.config.settings import Size
 from dibs.model.resources import AMD
 from dibs.model.text.escaping import plural
+from dibs.system import daemon
+from dibs.system.home import read_saved
 from dibs.worker.machine.gpus.inventory import Gpus
 from dibs.worker.machine.gpus.monitor import GpuMonitor
 
@@ -46,8 +51,24 @@ def check(size: Size, visible: str | None) -> Iterator[Finding]:
         yield ok("gpus", has if count else "there is no NVIDIA or AMD GPU here")
 
 
+def pausing_here(here: LocalSetup) -> Iterator[Finding]:
+    """Reports the trial of a worker that has joined, whose token may not ask the site about it."""
+    if here.worker and here.worker.pause_gpus and daemon.holder(here.joined.worker_lock):
+        with suppress(ValueError):  # The worker is still starting.
+            yield _pausing(here.worker.name, json.loads(read_saved(here.joined.gpu_pause_trouble) or b""))
+
+
+def _pausing(worker: str, trouble: str | None) -> Finding:
+    if trouble is None:
+        return ok("gpus", f"the worker {worker} can pause jobs that have GPUs")
+    remedy = "once that is corrected, restart the worker; until then it pauses only jobs without GPUs"
+    return warning("gpus", f"the worker {worker} cannot pause jobs that have GPUs: {trouble}", remedy)
+
+
 def of_worker(worker: WorkerJson) -> Iterator[Finding]:
-    """Reports the GPUs that a worker has set aside, and those that are in use outside dibs."""
+    """Reports the GPUs that a worker has set aside or that are in use outside dibs, and if it can pause."""
+    if worker.get("pauses_gpus") or worker.get("gpu_pause_trouble"):
+        yield _pausing(worker["name"], worker["gpu_pause_trouble"])
     for device in worker["devices"]:
         name = f"GPU {device['id']} of {worker['name']}"
         if device.get("fault"):

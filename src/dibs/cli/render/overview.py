@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from dibs.client.http.answers import BarJson, DeviceJson, TimelinePageJson, TopJson, TrackJson
 
 _COLOURS = ("blue", "green", "magenta", "cyan", "yellow", "bright_blue", "bright_green", "bright_magenta")
-_FILLS = {"run": "━", "lease": "≈", "booking": "═", "earmark": "┄", "downtime": "╳", "closing": "╳"}  # noqa: RUF001
+_FILLS = {"run": "━", "paused": "‖", "lease": "≈", "booking": "═", "earmark": "┄"}
+_FILLS |= dict.fromkeys(("downtime", "closing"), "╳")  # noqa: RUF001
+_DRAWN_AS: dict[str | None, str] = {"paused": "paused", "resumes": "earmark"}
 _LEGEND = "  ".join(f"{_FILLS[kind] * 2} {kind}" for kind in list(_FILLS)[:-1])
 _KEYS = "q quit  ↑↓ scroll  +- zoom"
 _SIDE, _HOLDER, _USE, _TICK = 22, 34, 14, 12
@@ -137,8 +139,7 @@ def _strip(bars: list[BarJson], page: TimelinePageJson, columns: int, ready: boo
         return min(columns, max(0, at))
 
     cells: list[int | None] = [None] * columns
-    # Bars are drawn in the order in which they end, so that live bars cover ended ones.
-    order = sorted(range(len(bars)), key=lambda index: bars[index]["end"] or "~")
+    order = sorted(range(len(bars)), key=lambda index: _layer(bars[index]))
     for index in order:
         left = min(columns - 1, column(bars[index]["start"], columns - columns // 8))
         right = max(left + 1, column(bars[index]["end"], columns))
@@ -150,7 +151,8 @@ def _strip(bars: list[BarJson], page: TimelinePageJson, columns: int, ready: boo
             strip.append(("·" if ready else " ") * size, "dim")
             continue
         bar = bars[found]
-        fill, over = _FILLS[bar["kind"]], (bar["end"] or "~") <= page["now"] and bar["state"] != "running"
+        fill = _FILLS[_DRAWN_AS.get(bar["state"], bar["kind"])]
+        over = (bar["end"] or "~") <= page["now"] and bar["state"] not in ("running", "paused")
         words = [bar["kind"]] if fill == _FILLS["downtime"] else [bar["user"], bar["name"]]
         labels = [f"{fill}{printable(' '.join(filter(None, words[:count])))}" for count in (2, 1)]
         label = Text(next((text for text in labels if Text(text).cell_len < size), ""))
@@ -159,6 +161,11 @@ def _strip(bars: list[BarJson], page: TimelinePageJson, columns: int, ready: boo
         )
         strip.append(label.plain + fill * (size - label.cell_len), colour + " dim" * over)
     return strip
+
+
+def _layer(bar: BarJson) -> tuple[bool, str]:
+    """Orders bars by their ends, so that live bars cover ended ones. A pause is below all others."""
+    return bar["state"] != "paused", bar["end"] or "~"
 
 
 def queue(view: TopJson) -> list[Text]:

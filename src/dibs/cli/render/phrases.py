@@ -19,15 +19,21 @@ def duration(seconds: float | None) -> str | None:
     return None if seconds is None else format_duration(seconds * 1000)
 
 
-def elapsed(since: str | None, until: str | None = None) -> str | None:
+def elapsed(since: str | None, until: str | None = None, paused_s: float = 0) -> str | None:
     if since is None:
         return None
     end = datetime.fromisoformat(until) if until else datetime.now(UTC)
-    return duration((end - datetime.fromisoformat(since)).total_seconds())
+    return duration((end - datetime.fromisoformat(since)).total_seconds() - paused_s)
 
 
 def local_time(moment: str | None) -> str | None:
     return moment and f"{datetime.fromisoformat(moment).astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def state(job: JobJson) -> str:
+    """Returns a job's state, or the phase of its pause if none of its tasks is running on."""
+    pause = job.get("pause")
+    return pause["phase"] if pause and job["paused"] == job["tasks"]["running"] else job["state"]
 
 
 def counts(tasks: Mapping[str, int]) -> str:

@@ -57,6 +57,16 @@ class MarkJson(TypedDict):
     text: str
 
 
+class PauseJson(TypedDict):
+    phase: str
+    cause: str
+    by: str | None
+    made_way_for: str | None
+    since: str
+    resumes_by: str | None
+    gpu_mem: int
+
+
 class AttemptJson(TypedDict):
     task: str
     number: int
@@ -71,6 +81,8 @@ class AttemptJson(TypedDict):
     peak_mem: int | None
     cpu_time_s: float | None
     folder: str | None
+    paused_s: float
+    pause_failure: str | None
 
 
 class FailureGroupJson(TypedDict):
@@ -229,6 +241,9 @@ class JobJson(TypedDict):
     trace_id: str | None
     build: str | None
     marks: list[MarkJson]
+    pausable: bool
+    paused: int
+    pause: PauseJson | None
     notes: list[str]
     stats: list[StatsJson]
     used: UsedJson | None
@@ -257,6 +272,8 @@ class TaskRowJson(TypedDict):
     reason: str | None
     exit_code: int | None
     why: str | None
+    paused: bool
+    paused_s: float
     workers: list[str]
     submitted_at: str | None
     at: str | None
@@ -339,6 +356,7 @@ class LogChunkJson(TypedDict):
 class WhyJson(TypedDict):
     id: str
     state: str
+    paused: bool
     reasons: list[str]
     blocked_by: list[str]
     estimated_start: str | None
@@ -562,6 +580,8 @@ class WorkerJson(TypedDict):
     allocation: AllocationJson | None
     enforces: list[str]
     not_enforced: dict[str, str]
+    pauses_gpus: bool
+    gpu_pause_trouble: str | None
 
 
 class ProviderJson(TypedDict):

@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from dibs.client.http import answers
 
 Json = dict[str, Any]
-JobAction = Literal["cancel", "hold", "unhold", "requeue", "keepalive"]
+_ONCE = ("requeue", "resume")
+"""The actions that would do more, or be refused, if they were repeated."""
+JobAction = Literal["cancel", "hold", "unhold", "pause", "resume", "requeue", "keepalive"]
 T = TypeVar("T", covariant=True)
 
 HEADERS = {"content-type": "application/json"}
@@ -225,7 +227,7 @@ def watch(ids: Iterable[str]) -> ApiRequest[Iterator[answers.ProgressJson]]:
 
 
 def act(action: JobAction, ids: Iterable[str]) -> ApiRequest[answers.ChangedJson]:
-    return ApiRequest("POST", f"/jobs/{action}", body={"ids": list(ids)}, repeatable=action != "requeue")
+    return ApiRequest("POST", f"/jobs/{action}", body={"ids": list(ids)}, repeatable=action not in _ONCE)
 
 
 def requeue_self() -> ApiRequest[answers.ChangedJson]:
@@ -244,6 +246,10 @@ def cancel(ids: Iterable[str], force: bool, reason: str | None) -> ApiRequest[an
 
 def hold(ids: Iterable[str], reason: str | None) -> ApiRequest[answers.ChangedJson]:
     return ApiRequest("POST", "/jobs/hold", body={"ids": list(ids), **_reason(reason)}, repeatable=True)
+
+
+def pause(ids: Iterable[str], reason: str | None) -> ApiRequest[answers.ChangedJson]:
+    return ApiRequest("POST", "/jobs/pause", body={"ids": list(ids), **_reason(reason)}, repeatable=True)
 
 
 def send_signal(ids: Iterable[str], name: str, to: str) -> ApiRequest[answers.ChangedJson]:

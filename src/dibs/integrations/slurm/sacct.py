@@ -249,6 +249,9 @@ def _was_in(job: SlurmJob, wanted: set[str], start: float, end: float) -> bool:
     left_queue = job.started or job.ended
     pending = not left_queue or left_queue >= start
     running = job.started is not None and job.started <= end
+    suspended = job.state == "SUSPENDED" or job.paused_s > 0
+    if "SUSPENDED" in wanted and suspended and running:
+        return True
     return ("PENDING" in wanted and pending) or ("RUNNING" in wanted and running)
 
 

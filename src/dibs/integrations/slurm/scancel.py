@@ -18,12 +18,16 @@ from dibs.model.text.escaping import printable, quote_short
 USAGE = """
 Usage: scancel [OPTIONS] [ID...]
 Cancels the jobs that meet every condition, or sends them a signal.
-  -u, --user=USER  --me  -n, --name=NAME  -t, --state=PENDING|RUNNING  -A, --account=GROUP
+  -u, --user=USER  --me  -n, --name=NAME  -t, --state=PENDING|RUNNING|SUSPENDED  -A, --account=GROUP
   -p, --partition=NAME  -q, --qos=NAME  -w, --nodelist=HOSTS  -R, --reservation=ID
   -s, --signal=SIGNAL  -b, --batch  -f, --full  -i, --interactive  -Q, --quiet  -v, --verbose
 """
 _FILTERS = ("account", "name", "nodelist", "partition", "qos", "reservation", "state", "user")
-_DIBS_STATES = {"PENDING": ["waiting", "queued", "preparing"], "RUNNING": ["running"]}
+_DIBS_STATES = {
+    "PENDING": ["waiting", "queued", "preparing"],
+    "RUNNING": ["running"],
+    "SUSPENDED": ["running"],
+}
 _OPTIONS = OptionTable(
     """account/A= batch/b clusters/M= ctld full/f hurry/H interactive/i me name/n= nodelist/w=
     partition/p= qos/q= quiet/Q reservation/R= signal/s= state/t= user/u= verbose/v""",
@@ -73,7 +77,8 @@ def _only_state(options: dict[str, str]) -> str:
     wanted = states.parse(options.get("state", ""))
     if len(wanted) > 1 or not wanted <= {"PENDING", "RUNNING", "SUSPENDED"}:
         raise InvalidError(
-            f"Invalid job state specified: {quote_short(options['state'])}", "write PENDING or RUNNING"
+            f"Invalid job state specified: {quote_short(options['state'])}",
+            "write PENDING, RUNNING or SUSPENDED",
         )
     return min(wanted, default="")
 
@@ -105,6 +110,7 @@ def _confirmed(job: SlurmJob) -> bool:
 def _targets(chosen: list[SlurmJob], named: list[ids.SlurmId], options: dict[str, str]) -> list[str]:
     """Returns dibs's ids. A whole array is named where the server can tell which of its tasks are meant."""
     by_task = options.keys() & {"nodelist", "interactive", "reservation"}
+    by_task |= {"RUNNING", "SUSPENDED"} & {_only_state(options)}  # To the server, both are running.
     whole = {one.job for one in named if one.indices is None}
     found: dict[str, None] = {}
     for job in chosen:

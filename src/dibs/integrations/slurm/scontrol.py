@@ -23,7 +23,7 @@ USAGE = """
 Usage: scontrol [-o] COMMAND
   show job [ID]  show node [HOSTS]  show partition [NAME]  show config
   show hostnames [HOSTS]  show hostlist HOSTS  show hostlistsorted HOSTS
-  hold IDS  release IDS  requeue IDS  requeuehold IDS  ping
+  hold IDS  release IDS  suspend IDS  resume IDS  requeue IDS  requeuehold IDS  ping
   update JobId=ID [TimeLimit=[+|-]TIME] [StartTime=TIME] [Priority=N] [Nice=N] [MinCPUsNode=N]
                   [MinMemoryNode=SIZE] [Gres=gpu:N]
   update NodeName=HOSTS State=DRAIN|RESUME [Reason=TEXT]
@@ -149,7 +149,7 @@ def _in_dibs(named: list[ids.SlurmId]) -> list[str]:
     return [text for one in named for text in one.in_dibs()]
 
 
-def _hold(connection: Connection, named: list[ids.SlurmId], action: requests.JobAction = "hold") -> None:
+def _act(connection: Connection, named: list[ids.SlurmId], action: requests.JobAction = "hold") -> None:
     if not updates.change(connection, requests.act(action, _in_dibs(named)))["count"]:
         raise InvalidError("Job has already finished")
 
@@ -177,9 +177,11 @@ def _requeue(connection: Connection, named: list[ids.SlurmId], held: bool = Fals
 
 
 _CHANGES: dict[str, Callable[[Connection, list[ids.SlurmId]], None]] = {
-    "hold": _hold,
-    "uhold": _hold,
-    "release": lambda connection, named: _hold(connection, named, "unhold"),
+    "hold": _act,
+    "uhold": _act,
+    "release": lambda connection, named: _act(connection, named, "unhold"),
+    "suspend": lambda connection, named: _act(connection, named, "pause"),
+    "resume": lambda connection, named: _act(connection, named, "resume"),
     "requeue": _requeue,
     "requeuehold": lambda connection, named: _requeue(connection, named, held=True),
 }

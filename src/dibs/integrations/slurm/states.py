@@ -16,6 +16,7 @@ CODES = {
     "DEADLINE": "DL",
     "OUT_OF_MEMORY": "OOM",
     "REQUEUED": "RQ",
+    "SUSPENDED": "S",
     # No job of dibs is in these states, but a filter may name them.
     "BOOT_FAIL": "BF",
     "CONFIGURING": "CF",
@@ -28,10 +29,9 @@ CODES = {
     "SPECIAL_EXIT": "SE",
     "STAGE_OUT": "SO",
     "STOPPED": "ST",
-    "SUSPENDED": "S",
 }
 """The short form of each state."""
-LIVE = frozenset(("PENDING", "RUNNING", "COMPLETING"))
+LIVE = frozenset(("PENDING", "RUNNING", "SUSPENDED", "COMPLETING"))
 _BY_STATE = {"running": "RUNNING", "succeeded": "COMPLETED", "cancelled": "CANCELLED"}
 _BY_REASON: dict[str | None, str] = {
     "timeout": "TIMEOUT",

@@ -78,6 +78,8 @@ def worker_view(worker: Worker, sessions: Sessions) -> WorkerView:
         allocation=allocation_view(worker.allocation),
         enforces=[name for name, why_not in enforcement.items() if why_not is None],
         not_enforced={name: why_not for name, why_not in enforcement.items() if why_not is not None},
+        pauses_gpus=machine.pauses_gpus,
+        gpu_pause_trouble=session.gpu_pause_trouble if session else None,
     )
 
 

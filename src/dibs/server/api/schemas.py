@@ -8,6 +8,7 @@ from typing import Annotated
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from dibs.model.jobs.marks import MarkKind
+from dibs.model.jobs.pauses import PauseCause, PausePhase
 from dibs.model.jobs.spec import TerminalSize
 from dibs.model.monitoring.notifications import DeliveryState
 from dibs.model.resources import Needs
@@ -87,6 +88,22 @@ class MarkView(Struct):
     """All of this in words, such as `held by ada: the disk is full`."""
 
 
+class PauseView(Struct):
+    """A pause that is under way. The task's state stays `running`."""
+
+    phase: PausePhase
+    cause: PauseCause
+    by: str | None
+    """The user whose `dibs pause` keeps the task paused."""
+    made_way_for: str | None
+    """The id of the job, lease or booking for which the scheduler paused the task."""
+    since: str
+    resumes_by: str | None
+    """The planned end of the pause, if that is known."""
+    gpu_mem: int
+    """The RAM that holds the memory of the task's GPUs."""
+
+
 class AttemptView(Struct):
     task: str
     number: int
@@ -102,6 +119,10 @@ class AttemptView(Struct):
     cpu_time_s: float | None
     folder: str | None
     """The attempt's private folder, if its worker has kept it because the attempt failed."""
+    paused_s: float
+    """For how long in all the attempt has been paused."""
+    pause_failure: str | None
+    """Why a pause failed. The attempt is then not paused again."""
 
 
 class FailureGroup(Struct):
@@ -209,6 +230,11 @@ class JobView(Struct, kw_only=True):
     trace_id: str | None
     marks: list[MarkView]
     """Who cancelled, held or limited the job, oldest first. Empty for other users."""
+    pausable: bool
+    paused: int
+    """How many of the running tasks are paused, or are on their way there or back."""
+    pause: PauseView | None
+    """The pause of the first of those."""
     notes: list[str] = field(default_factory=list)
     """What the caller should know, such as a placeholder left unfilled. Only a change gives any."""
     stats: list[StatsView] = field(default_factory=list)
@@ -300,6 +326,8 @@ class WhyView(Struct):
     blocked_by: list[str]
     estimated_start: str | None
     hints: list[str]
+    paused: bool = False
+    """Whether this is about a paused task. `estimated_start` is then the end of its pause."""
 
 
 class ServerView(Struct):

@@ -4,14 +4,17 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from msgspec import Struct, json
+from msgspec.structs import replace
 
 from dibs.core.view import (
     Run,
     Worker,
 )
+from dibs.model.jobs.pauses import PauseHistory
 from dibs.model.records import Claim
 from dibs.model.resources import Amounts, device_ids
 from dibs.model.states import Reason
+from dibs.model.text.timestamps import NEVER
 from dibs.store.tables.history import MOST_DIGITS, HistoryQueries, PastRun
 
 _COUNTED, _COUNTED_PER_DEVICE, _MAX_COUNTED = 150, 150, 1500
@@ -60,6 +63,32 @@ def _stretch(run: PastRun) -> Stretch:
     )
 
 
+def _between_pauses(whole: Stretch, history: PauseHistory | None) -> Iterator[Stretch]:
+    """Cuts out the times in which a run's CPUs and GPUs were free. The last part keeps the run's state."""
+    start = whole.start
+    for pause in filter(None, (*history.past, history.current)) if history else ():
+        if pause.freed_at is not None:
+            yield replace(
+                whole, start=start, end=pause.freed_at, jobs=set(whole.jobs), state="ran", own_end=0
+            )
+            start = pause.retaken_at or NEVER
+    if start <= whole.end and start < NEVER:
+        yield replace(whole, start=start)
+
+
+def _parts(run: PastRun) -> Iterator[Stretch]:
+    return _between_pauses(_stretch(run), json.decode(run.pauses, type=PauseHistory) if run.pauses else None)
+
+
+def _present_pause(run: Run, whole: Stretch) -> Iterator[Stretch]:
+    """Yields the pause of a run that has given back its CPUs and GPUs, and what is planned after it."""
+    if (pause := run.pause) and pause.freed_at is not None and pause.retaken_at is None:
+        back = run.resumes_by or NEVER
+        yield replace(whole, start=pause.freed_at, end=back, grant=run.grant, devices=(), state="paused")
+        if back < NEVER:
+            yield replace(whole, start=back, state="resumes")
+
+
 def _merged(stretches: Iterable[tuple[object, Stretch]], gap_ms: int) -> list[Stretch]:
     """Merges stretches that have equal keys and are less than `gap_ms` apart."""
     last: dict[object, Stretch] = {}
@@ -86,7 +115,7 @@ def past(
                 ((one.devices, one.claim), one)
                 for one in _sampled(history, worker, digits, start, end, step_ms)
             ]
-        for one in map(_stretch, runs or ()):
+        for one in (part for run in runs or () for part in _parts(run)):
             if one.end - one.start < step_ms:
                 short.append(((one.devices, one.claim), one))
             else:
@@ -123,7 +152,8 @@ def running(worker: Worker, start: int, end: int) -> list[Stretch]:
 
     def each() -> Iterator[tuple[object, Stretch]]:
         for run in worker.attempts():
-            attempt, devices = run.attempt, tuple(device_ids(run.grant))
+            attempt, grant = run.attempt, run.attempt.grant if run.pause else run.grant
+            devices = tuple(device_ids(grant))
             own_end = _end_beyond_booking(run, worker.calendar)
             if (began := attempt.started_at or 0) < end and max(run.ends_at, own_end) > start:
                 one = Stretch(
@@ -131,12 +161,14 @@ def running(worker: Worker, start: int, end: int) -> list[Stretch]:
                     run.ends_at,
                     {attempt.job},
                     attempt.position,
-                    run.grant,
+                    grant,
                     devices,
                     "running",
                     attempt.claim,
                     own_end=own_end,
                 )
-                yield (devices, attempt.claim, attempt.job), one
+                for part in (*_between_pauses(one, attempt.pauses), *_present_pause(run, one)):
+                    if part.start < end and max(part.end, part.own_end) > start:
+                        yield (part.devices, attempt.claim, attempt.job, part.state), part
 
     return _merged(each(), 1)

@@ -23,7 +23,11 @@ class Bar(Struct, kw_only=True):
     name: str | None = None
     user: str | None = None
     state: str | None = None
-    """A claim's state. For runs, `running`, `succeeded`, `failed` or `stopped`, or `ended` if they differ."""
+    """A claim's state. For runs, `running`, `succeeded`, `failed` or `stopped`, or `ended` if they differ.
+
+    A run is cut at its pauses. A part before a pause is `ran`, the present pause is `paused`, and the
+    part that is planned after it is `resumes`.
+    """
     start: str | None
     """Null for an earmark that is waiting for jobs that have no time limit."""
     end: str | None

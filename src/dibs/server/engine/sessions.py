@@ -32,6 +32,7 @@ class Session:
         self.door = hello.door
         self.version = hello.version
         self.enforcement = hello.enforcement
+        self.gpu_pause_trouble = hello.gpu_pause_trouble
         self.received = 1
         self.sent = 0
 

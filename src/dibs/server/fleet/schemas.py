@@ -94,6 +94,10 @@ class WorkerView(Struct):
     """What the worker enforces, such as `pinning`. Empty without `--enforce`, and while it is offline."""
     not_enforced: dict[str, str]
     """What `--enforce` cannot enforce on the worker's machine, each with the reason."""
+    pauses_gpus: bool
+    """Whether the worker can pause jobs that have GPUs."""
+    gpu_pause_trouble: str | None
+    """Why it cannot, although it was started with `--pause-gpus`."""
 
 
 class ProviderView(Struct):

@@ -1,4 +1,4 @@
-"""Cancels, holds, releases, requeues and updates jobs for a user, and keeps a record of who did it.
+"""Cancels, holds, releases, pauses, requeues and updates jobs for a user, and keeps a record of who did it.
 
 Each change is noted in three places, all in the change's own transaction. The audit log gets one entry for
 each job. The tasks get a mark, which `dibs show` prints, and which keeps the owner from undoing an admin's
@@ -128,6 +128,51 @@ class JobControl:
         programs = self._commit_loop.store.programs
         notes = (checkpoint_note(f"job {job}", programs.get(job).program) for job in jobs)
         return [] if self._caller.admin else list(islice(filter(None, notes), 1))
+
+    def pause(self, targets: Sequence[Target], reason: str | None) -> None:
+        for event in self._pause_events(targets):
+            self._commit_loop.view.check_pause(event)
+        chosen = self._choose(targets, lambda task_range: self.would_pause(task_range, True))
+        for event in self._pause_events(targets):
+            self._commit_loop.apply(event)
+        self.record("pause", "paused", chosen, reason=reason)
+
+    def check_pause(self, target: Target) -> None:
+        for event in self._pause_events([target]):
+            self._commit_loop.view.check_pause(event)
+
+    def _pause_events(self, targets: Sequence[Target]) -> list[events.PauseJob]:
+        """Divides the targets into those whose owners are bound by the pause, and the rest."""
+        jobs, divided = self._commit_loop.view.jobs, dict[bool, list[Target]]()
+        for target in targets:
+            if job := jobs.get(target.job):
+                divided.setdefault(self.binds(job.task_ranges[0].spec.user), []).append(target)
+        user = self._caller.user
+        return [events.PauseJob(some, user, binding, self._accepted) for binding, some in divided.items()]
+
+    def resume(self, targets: Sequence[Target]) -> None:
+        chosen = self._choose(targets, lambda task_range: self.would_pause(task_range, False))
+        self._commit_loop.apply(self._resume_event(targets))
+        self.record("resume", "resumed", chosen)
+
+    def check_resume(self, target: Target) -> None:
+        self._commit_loop.view.check_resume(self._resume_event([target]))
+
+    def _resume_event(self, targets: Sequence[Target]) -> events.ResumeJob:
+        live = [target for target in targets if self._commit_loop.view.task_ranges(target)]
+        return events.ResumeJob(live, self.admin, self._accepted)
+
+    def would_pause(self, task_range: TaskRange, paused: bool) -> bool:
+        """Whether the caller's pause, or with False their resume, would be news to a task."""
+        view = self._commit_loop.view
+        live = view.task_ranges(Target(task_range.job, task_range.first))  # The range may be the database's.
+        if task_range.state is not State.RUNNING or not (run := next(map(view.run_of, live), None)):
+            return False
+        if not (run.pause and run.pause.held_by):
+            return paused
+        if paused:
+            return self.binds(task_range.spec.user) and not run.pause.binding
+        return self.admin or not run.pause.binding
 
     def record_signal(self, targets: Sequence[Target], name: str) -> None:
         chosen = self._choose(targets, lambda task_range: task_range.state is State.RUNNING)

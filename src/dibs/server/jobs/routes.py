@@ -55,6 +55,7 @@ from dibs.server.jobs.submit import Submission, validated_in_turns
 from dibs.server.jobs.update import update_event
 from dibs.server.jobs.validate import ValidatedJob
 from dibs.server.jobs.views import JobViews, moment
+from dibs.server.pauses.outcome import with_outcome
 from dibs.server.process import disk_reserve
 from dibs.server.process.state import RequestContext
 from dibs.server.stats import views as stats_views
@@ -380,6 +381,27 @@ async def unhold(context: RequestContext, data: Changing) -> Changed:
     return await _change_many(context, JobChange("unhold", context.caller, data.states), data.ids)
 
 
+@post("/jobs/pause", status_code=200)
+async def pause(context: RequestContext, data: Holding) -> Changed:
+    """Pause running jobs or tasks, until they are resumed.
+
+    The response waits up to 20 s for the workers. It has a note on each pause that has failed or is not yet
+    complete, and is an error if the one task that was named cannot be paused.
+    """
+    change = JobChange("pause", context.caller, data.states, data.reason)
+    return await with_outcome(context, data.ids, await _change_many(context, change, data.ids), True)
+
+
+@post("/jobs/resume", status_code=200)
+async def resume(context: RequestContext, data: Changing) -> Changed:
+    """Let paused jobs or tasks go on, once their CPUs and GPUs are free.
+
+    Only an admin can resume another user's job that an admin has paused.
+    """
+    change = JobChange("resume", context.caller, data.states)
+    return await with_outcome(context, data.ids, await _change_many(context, change, data.ids), False)
+
+
 @post("/jobs/requeue", status_code=200)
 async def requeue(context: RequestContext, data: Ids) -> Changed:
     """Stop running tasks and put them back in the queue.
@@ -435,7 +457,7 @@ async def history(context: RequestContext, cursor: str = "0.0") -> HistoryPage:
 
 
 _READING = (list_jobs, describe, show, list_tasks, why, watch)
-_CHANGING = (cancel, hold, unhold, requeue, retry)
+_CHANGING = (cancel, hold, unhold, pause, resume, requeue, retry)
 routers = [
     auth.routes("jobs", auth.USERS_AND_ADMINS, [select, original, history]),
     auth.routes("jobs", auth.ALSO_JOBS, [*_READING, submit, submit_workflow, preview, update, keepalive]),

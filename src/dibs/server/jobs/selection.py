@@ -32,7 +32,7 @@ from dibs.server.jobs.control import JobControl
 from dibs.store.tables.jobs import JobEntry, JobFilter
 from dibs.system import clock
 
-Purpose = Literal["list", "wait", "cancel", "hold", "unhold", "retry"]
+Purpose = Literal["list", "wait", "cancel", "hold", "unhold", "pause", "resume", "retry"]
 Windows = list[Positions] | None
 """Some positions of a job, as ranges that are in order and do not overlap. None stands for the whole job."""
 
@@ -41,6 +41,8 @@ _CHANGEABLE: dict[Purpose, Sequence[State]] = {
     "cancel": _LIVE,
     "hold": _LIVE,
     "unhold": _LIVE,
+    "pause": [State.RUNNING],
+    "resume": [State.RUNNING],
     "retry": retry.RETRYABLE,
 }
 """The states of the tasks that each command can change."""
@@ -302,6 +304,8 @@ class _Matcher:
                 return not bound
             case "unhold":
                 return task_range.held
+            case "pause" | "resume":
+                return self._control.would_pause(task_range, self._wanted.purpose == "pause")
             case "retry":
                 return retry.ended_for(task_range, self._wanted.reason)
         return True

@@ -35,6 +35,7 @@ from dibs.server.api.schemas import (
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.pacing import paced
 from dibs.server.jobs.validate import ValidatedJob
+from dibs.server.pauses.views import PausedRuns, pause_view, paused_s
 from dibs.store.tables.jobs import JobEntry, JobFilter
 from dibs.system import clock
 
@@ -57,6 +58,7 @@ class JobViews:
         self._store = commit_loop.store
         self._queries = commit_loop.store.queries
         self._now = max(commit_loop.now, clock.now())
+        self._paused = PausedRuns(commit_loop.view)
         self._short_reasons: dict[tuple[SchedulingSpec, bool], str] = {}
         self._models: dict[tuple[str, SchedulingSpec], str] = {}
 
@@ -173,6 +175,7 @@ class JobViews:
         inside = self._queries.claim(claim_id) if claim_id else None
         ids = {kind: [upstream_id(self._store, one) for one in after if one.kind is kind] for kind in After}
         needs, needs_up_to = shape_to_json(spec.command_shape)
+        paused = self._paused.of(Target(job.id, position))
         view = JobView(
             id=task_id(self._store, job.id, position),
             name=program.task_name(entry.name, values),
@@ -246,6 +249,9 @@ class JobViews:
             webhook=self._webhook(entry) if full and whole else None,
             trace_id=program.trace.id if program.trace and program.trace.sampled else None,
             marks=self._marks(entry, position, counts),
+            pausable=spec.pausable,
+            paused=len(paused),
+            pause=pause_view(paused[0]) if paused else None,
             build=entry.build,
         )
         return view if self._caller.admin or self._caller.user == entry.user else _redacted(view)
@@ -316,6 +322,8 @@ class JobViews:
             peak_mem=outcome.peak_mem_bytes,
             cpu_time_s=_seconds(outcome.cpu_ms),
             folder=outcome.folder,
+            paused_s=paused_s(attempt, self._now),
+            pause_failure=attempt.pauses.failure if attempt.pauses else None,
         )
 
     def _failures(self, job: int) -> list[FailureGroup]:
@@ -363,7 +371,12 @@ class JobViews:
         return self._commit_loop.view.output_stall(target)
 
     def _why_briefly(self, target: Target, counts: dict[State, int]) -> str | None:
-        return self._trouble(target) if counts[State.RUNNING] else self.why_briefly(target)
+        if not counts[State.RUNNING]:
+            return self.why_briefly(target)
+        if (trouble := self._trouble(target)) or not (paused := self._paused.of(target)):
+            return trouble
+        short = self._commit_loop.view.why(paused[0].task_range, self._now, briefly=True).short
+        return short if sum(counts.values()) == 1 else f"{plural(len(paused), 'task')} {short}"
 
     def why_briefly(self, target: Target) -> str | None:
         """Says in a few words why the target's next task waits."""
@@ -395,7 +408,11 @@ class JobViews:
         progress, whys = self.progress(target), []
         view = WhyView(progress.id, progress.state, [], [], None, [])
         running, pending = progress.tasks[State.RUNNING], self._pending(target)
-        if not pending:
+        if paused := self._paused.of(target):
+            pending, view.paused = [paused[0].task_range], True
+            if sum(progress.tasks.values()) > 1:
+                view.reasons.append(f"It has {plural(len(paused), 'paused task')}. This is about the first.")
+        elif not pending:
             words = "It is running." if running else f"It is not waiting: its state is {progress.state}."
             view.reasons.append(words)
             if yield_at := self._yield_at(target):
@@ -460,7 +477,7 @@ def _redacted(view: JobView) -> JobView:
     view.webhook = view.trace_id = view.log_file = None
     view.values, view.grid = {}, {}
     for attempt in view.attempts:
-        attempt.detail = attempt.folder = None
+        attempt.detail = attempt.folder = attempt.pause_failure = None
     for failure in view.failures:
         failure.detail = None
     return view

@@ -100,7 +100,8 @@ class UseRecorder:
         attempts = {one.key: one for one in samples.attempts}
         cards = {one.total.id: one for one in samples.cards}
         for run in worker.attempts():
-            if sample := attempts.get(run.attempt.key):
+            # A sample that was overtaken by a pause has GPUs that the attempt no longer holds.
+            if (sample := attempts.get(run.attempt.key)) and not (run.pause and run.pause.freed_at):
                 self._add(run, sample, samples.age_ms, now)
         for run in worker.runs.values() if view.claims else ():
             if (claim := view.claims.get(run.attempt.job)) and claim.kind is not Kind.DOWNTIME:

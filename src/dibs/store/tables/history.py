@@ -14,7 +14,7 @@ Grouping by it lets a query find the long runs without reading a million short o
 """
 MOST_DIGITS = 13
 _MAX_SAMPLED = 10_000
-_COLUMNS = "started_at, ended_at, job, position, granted, reason, claim"
+_COLUMNS = "started_at, ended_at, job, position, granted, reason, claim, pauses"
 _ENDED_BETWEEN = f"FROM attempts WHERE worker = ? AND {_DIGITS} = ? AND ended_at > {{}} AND ended_at < ?"
 _RUNS = f"SELECT {_COLUMNS} {_ENDED_BETWEEN.format('?')} ORDER BY ended_at LIMIT ?"
 _ENDS = f"""
@@ -34,6 +34,7 @@ class PastRun(NamedTuple):
     granted: bytes
     reason: str | None
     claim: int | None
+    pauses: bytes | None
 
 
 class HistoryQueries:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, json, msgpack
 
+from dibs.model.jobs.pauses import PauseHistory
 from dibs.model.records import AttemptKey
 from dibs.model.use_history import UseHistory, largest
 from dibs.store.db.database import Database, Row, upsert
@@ -14,12 +15,14 @@ _PUT = upsert(
     3,
 )
 _RUN_MS = "(ended_at - started_at)"
+_ENDED = "FROM attempts WHERE job = ? AND position >= ? AND position < ? AND ended_at IS NOT NULL"
 # An attempt under a second long counts as a second long, since its times are too rough to divide by.
 _ATTEMPTS = f"""
     SELECT count(*), count(*) - count(reason), max({_RUN_MS}), max(peak_mem_bytes),
         max(CAST(cpu_ms AS DOUBLE PRECISION) / CASE WHEN {_RUN_MS} > 1000 THEN {_RUN_MS} ELSE 1000 END),
         CAST(sum(cpu_ms) AS BIGINT), CAST(sum(CASE WHEN cpu_ms IS NOT NULL THEN {_RUN_MS} END) AS BIGINT)
-    FROM attempts WHERE job = ? AND position >= ? AND position < ? AND ended_at IS NOT NULL"""
+    {_ENDED} AND pauses IS NULL"""
+_PAUSED = f"SELECT reason, {_RUN_MS}, peak_mem_bytes, cpu_ms, pauses {_ENDED} AND pauses IS NOT NULL"
 _HISTORIES = """
     SELECT count(gpus_used), max(peak_cpu), max(gpus_used), max(gpu_mem_bytes),
         sum(gpu_utilisation), CAST(sum(gpu_samples) AS BIGINT)
@@ -65,25 +68,32 @@ class UseHistories:
     def add_up(self, totals: UseTotals, job: int, first: int, end: int) -> None:
         """Adds the attempts of the tasks at positions [first, end) to the totals."""
         execute, span = self._database.execute, (job, first, end)
-        count, succeeded, longest_ms, mem_bytes, mean_cpu, cpu_ms, run_ms = execute(
-            _ATTEMPTS, span
-        ).fetchone()
+        for sums in (execute(_ATTEMPTS, span).fetchone(), *map(_without_pauses, execute(_PAUSED, span))):
+            count, succeeded, longest_ms, mem_bytes, mean_cpu, cpu_ms, run_ms = sums
+            totals.attempts += count
+            totals.succeeded += succeeded
+            totals.longest_ms = max(totals.longest_ms, longest_ms or 0)
+            totals.mem_bytes = largest(totals.mem_bytes, mem_bytes)
+            totals.mean_cpu = largest(totals.mean_cpu, mean_cpu)
+            totals.cpu_ms += cpu_ms or 0
+            totals.cpu_measured_ms += run_ms or 0
         measured, peak_cpu, gpus_used, gpu_mem_bytes, utilisation, samples = execute(
             _HISTORIES, span
         ).fetchone()
-        totals.attempts += count
-        totals.succeeded += succeeded
-        totals.longest_ms = max(totals.longest_ms, longest_ms or 0)
-        totals.mem_bytes = largest(totals.mem_bytes, mem_bytes)
-        totals.mean_cpu = largest(totals.mean_cpu, mean_cpu)
         totals.peak_cpu = largest(totals.peak_cpu, peak_cpu)
-        totals.cpu_ms += cpu_ms or 0
-        totals.cpu_measured_ms += run_ms or 0
         totals.gpu_measured += measured
         totals.gpus_used = largest(totals.gpus_used, gpus_used)
         totals.gpu_mem_bytes = largest(totals.gpu_mem_bytes, gpu_mem_bytes)
         totals.gpu_utilisation += utilisation or 0
         totals.gpu_samples += samples or 0
+
+
+def _without_pauses(attempt: Row) -> Row:
+    """Returns what `_ATTEMPTS` would for one attempt, if the time for which it was paused were cut out."""
+    reason, run_ms, mem_bytes, cpu_ms, pauses = attempt
+    run_ms = max(0, run_ms - json.decode(pauses, type=PauseHistory).stopped_ms)
+    mean_cpu, measured_ms = (None, None) if cpu_ms is None else (cpu_ms / max(run_ms, 1000), run_ms)
+    return 1, reason is None, run_ms, mem_bytes, mean_cpu, cpu_ms, measured_ms
 
 
 def _row(history: UseHistory) -> Row:

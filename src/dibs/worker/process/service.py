@@ -159,11 +159,13 @@ class WorkerService:
 
     async def _run_trials(self) -> None:
         """Finds out what the worker can enforce, and whether it can pause jobs on GPUs."""
-        if self._enforcer:
+        if self._enforcer or self._settings.pause_gpus:
             await self._gpu_monitor.refresh()
         async with asyncio.TaskGroup() as trials:
             if self._enforcer:
                 trials.create_task(self._enforcer.examine(self._gpu_monitor.latest))
+            if self._settings.pause_gpus:
+                trials.create_task(self._pauses.examine(self._home))
 
     async def _announce(self) -> None:
         """Shows the machine's other accounts that a site serves it, and with which GPUs."""

@@ -72,6 +72,12 @@ worker_options = together(
         "cgroup where systemd delegates one.",
     ),
     click.option(
+        "--pause-gpus",
+        is_flag=True,
+        help="Also pause jobs that have GPUs, by moving their GPU memory to RAM. This needs NVIDIA's "
+        "driver 570 or later, and has met only a stand-in for it.",
+    ),
+    click.option(
         "--address",
         metavar="HOST",
         help="The address at which other workers reach this one.  [default: detected]",

@@ -104,6 +104,7 @@ def _as_flags(setup: WorkerSettings) -> dict[str, Any]:
         "shared": setup.shared,
         "no_isolation": not setup.isolation,
         "enforce": setup.enforce,
+        "pause_gpus": setup.pause_gpus,
         "address": setup.address,
     }
     return given(flags)

@@ -108,7 +108,8 @@ def _print_items(items: Iterable[str]) -> None:
 
 def _run_time(job: JobJson) -> str | None:
     if job["state"] == "running" or job["state"] in ENDED:
-        return phrases.elapsed(job["started_at"], job["ended_at"])
+        paused_s = job["attempts"][-1].get("paused_s", 0) if job["attempts"] and not job["array"] else 0
+        return phrases.elapsed(job["started_at"], job["ended_at"], paused_s)
     return None
 
 
@@ -121,7 +122,7 @@ def _job_row(job: JobJson) -> tuple[object, ...]:
         job["id"],
         job["name"],
         job["user"],
-        job["state"],
+        phrases.state(job),
         progress,
         _run_time(job),
         needs,
@@ -139,7 +140,7 @@ def _print_tasks(tasks: Iterable[JobJson]) -> None:
 
 def _task_row(task: JobJson) -> tuple[object, ...]:
     note = task["why"] or phrases.cause(task) or phrases.cancelled_by_others(task)
-    return task["id"], task["state"], _run_time(task), task["worker"], note, task["item"]
+    return task["id"], phrases.state(task), _run_time(task), task["worker"], note, task["item"]
 
 
 @click.command()
@@ -163,12 +164,13 @@ def show(job_id: str, as_json: bool) -> None:
     kinds = (
         job["kind"],
         job["service"] and "service",
-        job["preemptible"] and "preemptible",
+        "pausable" if job.get("pausable") else job["preemptible"] and "preemptible",
         job["each_worker"] and "on each worker",
     )
     output.fields(
         [
-            *((name, job[name]) for name in ("id", "name", "user", "state")),
+            *((name, job[name]) for name in ("id", "name", "user")),
+            ("state", phrases.state(job)),
             ("reason", ": ".join(filter(None, (phrases.cause(job), job["detail"])))),
             ("why", job["why"]),
             *(
@@ -214,7 +216,8 @@ def show(job_id: str, as_json: bool) -> None:
             ("deadline", phrases.local_time(job.get("deadline"))),
             ("started", phrases.local_time(job["started_at"])),
             ("ended", phrases.local_time(job["ended_at"])),
-            *(use.current_fields(running[0]) if running and not job["array"] else ()),
+            *_pause_fields(job),
+            *(use.current_fields(running[0]) if running and not (job["array"] or job.get("pause")) else ()),
             ("notify", ", ".join(job.get("notify", ()))),
             ("webhook", job["webhook"] and _webhook(job["webhook"])),
             ("trace", job["trace_id"]),
@@ -240,6 +243,17 @@ def show(job_id: str, as_json: bool) -> None:
         _hint_at_failures(job)
 
 
+def _pause_fields(job: JobJson) -> Iterator[tuple[str, object]]:
+    if pause := job.get("pause"):
+        yield "paused at", phrases.local_time(pause["since"])
+        yield "resumes by", phrases.local_time(pause["resumes_by"])
+        yield "GPU memory", (pause["gpu_mem"] and f"{format_size(pause['gpu_mem'])}, in RAM") or None
+    if job["attempts"] and not job["array"]:
+        last = job["attempts"][-1]
+        yield "time paused", phrases.duration(last.get("paused_s") or None)
+        yield "cannot pause", last.get("pause_failure")
+
+
 def _webhook(call: WebhookJson) -> str:
     tries = call["tries"] > 1 and f"tried {call['tries']} times"
     again = call["tries"] and call["next_try_at"] and f"next try {phrases.local_time(call['next_try_at'])}"
@@ -252,7 +266,7 @@ def _attempt_row(attempt: AttemptJson) -> tuple[object, ...]:
         attempt["number"],
         attempt["worker"],
         phrases.granted(attempt),
-        phrases.elapsed(attempt["started_at"], attempt["ended_at"]),
+        phrases.elapsed(attempt["started_at"], attempt["ended_at"], attempt.get("paused_s", 0)),
         phrases.duration(attempt["cpu_time_s"]),
         attempt["peak_mem"] and format_size(attempt["peak_mem"]),
         phrases.cause(attempt) or ("succeeded" if attempt["ended_at"] else "running"),
@@ -296,14 +310,16 @@ def why(job_id: str, as_json: bool) -> None:
     if as_json:
         output.as_json(answer)
         return
-    output.say(f"Job {answer['id']}: {answer['state']}")
+    paused = answer.get("paused")
+    output.say(f"Job {answer['id']}: {'paused' if paused else answer['state']}")
     for reason in answer["reasons"]:
         output.say(f"  {reason}")
     if start := answer["estimated_start"]:
-        output.say(f"Estimated start: {phrases.local_time(start)} (in {phrases.remaining(start)})")
+        title = "Resumes by" if paused else "Estimated start"
+        output.say(f"{title}: {phrases.local_time(start)} (in {phrases.remaining(start)})")
     elif answer["state"] == "queued":
         output.say("Estimated start: unknown")
     if answer["hints"]:
-        output.say("To start it sooner:")
+        output.say(f"To {'resume' if paused else 'start'} it sooner:")
     for hint in answer["hints"]:
         output.say(f"  {hint}")

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from dibs.client.http.answers import ChangedJson, SelectedJson
 
 T = TypeVar("T")
-_PAST = {"cancel": "cancelled", "hold": "held", "unhold": "released"}
+_PAST = {"cancel": "cancelled", "hold": "held", "unhold": "released", "pause": "paused", "resume": "resumed"}
 
 
 def _call(request: requests.ApiRequest[T]) -> T:
@@ -121,6 +121,40 @@ def unhold(**chosen: Any) -> None:
       dibs unhold --name 'sweep-*'
     """
     _change(selection.unhold(), **chosen)
+
+
+@click.command()
+@selecting.change_options
+@reason_option("The job's owner")
+def pause(reason: str | None, **chosen: Any) -> None:
+    """Stop all the processes of running jobs, until `dibs resume`.
+
+    A paused job gives back its CPUs and GPUs, and keeps its memory. Its time limit and its charge stop
+    meanwhile. A job that has GPUs can be paused only on a worker with --pause-gpus, which has met only a
+    stand-in for NVIDIA's driver.
+
+    \b
+    Examples:
+      dibs pause 12
+      dibs pause --name 'sweep-*'
+    """
+    _change(selection.pause(reason), **chosen)
+
+
+@click.command()
+@selecting.change_options
+def resume(**chosen: Any) -> None:
+    """Let paused jobs go on.
+
+    A job resumes on the same worker and GPUs, as soon as those are free. Only an admin can resume another
+    user's job that an admin has paused.
+
+    \b
+    Examples:
+      dibs resume 12
+      dibs resume --name 'sweep-*'
+    """
+    _change(selection.resume(), **chosen)
 
 
 @click.command()

@@ -108,6 +108,9 @@ class SlurmJob:
         self.script, self.needs = row["script"] or {}, row["needs"]
         stopping = row["state"] == "running" and row["reason"]
         self.state = "COMPLETING" if stopping else states.from_dibs(row["state"], row["reason"])
+        if row.get("paused") and self.state == "RUNNING":
+            self.state = "SUSPENDED"
+        self.paused_s = round(row.get("paused_s", 0))
         self.submitted = _seconds(row["submitted_at"]) or 0
         self.started, self.ended = _seconds(row["started_at"]), _seconds(row["ended_at"])
 
@@ -177,11 +180,11 @@ class SlurmJob:
     @property
     def expected_end(self) -> float | None:
         start, limit_s = self.expected_start, self.row["time_s"]
-        return self.ended or (start + limit_s if start and limit_s else None)
+        return self.ended or (start + limit_s + self.paused_s if start and limit_s else None)
 
     @property
     def elapsed_s(self) -> int:
-        return max(0, int(self.ended or self.now) - int(self.started)) if self.started else 0
+        return max(0, int(self.ended or self.now) - int(self.started) - self.paused_s) if self.started else 0
 
     @property
     def left_s(self) -> float | None:

@@ -18,7 +18,7 @@ from dibs.server.jobs.control import JobControl
 class JobChange(Struct, tag=True):
     """A change, or one piece of it. It is stored, so it may gain fields with defaults and nothing else."""
 
-    action: Literal["cancel", "hold", "unhold", "requeue", "retry"]
+    action: Literal["cancel", "hold", "unhold", "pause", "resume", "requeue", "retry"]
     caller: Principal
     states: list[State] = field(default_factory=list)
     reason: str | None = None
@@ -54,6 +54,10 @@ class JobChange(Struct, tag=True):
         """Refuses the change of one target, or returns the notes that the change would give."""
         if self.action == "requeue":
             return control.check_requeue(target)
+        if self.action == "pause":
+            control.check_pause(target)
+        elif self.action == "resume":
+            control.check_resume(target)
         return control.check_unhold([target])[1] if self.action == "unhold" else []
 
     def carry_out(self, control: JobControl, targets: list[Target]) -> list[str]:
@@ -64,6 +68,10 @@ class JobChange(Struct, tag=True):
             return control.unhold(targets)
         if self.action == "hold":
             control.hold(targets, self.reason)
+        elif self.action == "pause":
+            control.pause(targets, self.reason)
+        elif self.action == "resume":
+            control.resume(targets)
         else:
             control.cancel(targets, self.force, self.reason)
         return []

@@ -38,6 +38,8 @@ _PAST_TENSE = {
     "cancel": "cancelled",
     "hold": "held",
     "unhold": "released",
+    "pause": "paused",
+    "resume": "resumed",
     "requeue": "requeued",
     "retry": "retried",
 }
@@ -52,7 +54,8 @@ async def make(context: RequestContext, change: JobChange, ids: list[str]) -> tu
     targets, answer, owners = await _targets(context, change, ids), Changed(0, []), _Owners()
     # What could start in between is changed first: a job before those that it waits for, and a task that
     # waits before one whose end would make room for it.
-    releasing, weight = change.action == "unhold", _REQUEUE_SIZE if change.action == "requeue" else 1
+    releasing = change.action == "unhold"
+    weight = _REQUEUE_SIZE if change.action in ("requeue", "pause", "resume") else 1
     waiting, running = list[tuple[Target, int]](), list[tuple[Target, int]]()
     async for target in paced(targets if releasing else reversed(targets)):
         answer.count += bool(commit_loop.view.task_ranges(target))

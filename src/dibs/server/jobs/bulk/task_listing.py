@@ -29,9 +29,11 @@ from dibs.server.api.ids import upstream_id
 from dibs.server.engine.pacing import paced
 from dibs.server.jobs import validate
 from dibs.server.jobs.views import JobViews, moment
+from dibs.server.pauses.views import paused_s
 from dibs.server.process.state import RequestContext
 from dibs.store.tables.jobs import JobEntry
 from dibs.store.tables.programs import Stored
+from dibs.system import clock
 
 _IDS_AT_A_TIME = 10_000
 
@@ -62,6 +64,9 @@ class TaskRow(Struct, kw_only=True):
     """Why the tasks ended, or why a running task is being stopped."""
     exit_code: int | None
     why: str | None
+    paused: bool
+    """Whether a running task is paused, or is on its way there or back."""
+    paused_s: float
     workers: list[str]
     submitted_at: str | None
     at: str | None
@@ -263,6 +268,8 @@ class _TaskListing:
             reason=attempt.stop if attempt and state is State.RUNNING else outcome.reason,
             exit_code=outcome.exit_code,
             why=self._views.why_briefly(Target(job, first)) if waits else None,
+            paused=bool(attempt and attempt.pauses and attempt.pauses.current),
+            paused_s=paused_s(attempt, clock.now()) if attempt else 0,
             workers=[display_name(attempt.worker)] if attempt else [],
             submitted_at=moment(entry.submitted_at),
             at=moment(spec.start_at),

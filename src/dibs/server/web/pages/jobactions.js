@@ -1,4 +1,4 @@
-// Cancels, retries, holds and releases jobs: one from its buttons, or all that are selected in the list.
+// Cancels, retries, holds and pauses jobs: one from its buttons, or all that are selected in the list.
 
 import { act, actionButton, confirmThen } from "./actions.js";
 import { get, post } from "./api.js";
@@ -21,6 +21,18 @@ const CHANGES = {
       `They do not start until they are released.${running ? " What is running goes on." : ""}`,
   },
   unhold: { verb: "Release", done: "released", states: ["waiting"], effect: () => "They may then start." },
+  pause: {
+    verb: "Pause",
+    done: "paused",
+    states: [],
+    effect: () => "They give back their CPUs and GPUs until they are resumed, and lose nothing.",
+  },
+  resume: {
+    verb: "Resume",
+    done: "resumed",
+    states: [],
+    effect: () => "They go on as soon as their CPUs and GPUs are free.",
+  },
   cancel: {
     verb: "Cancel",
     done: "cancelled",
@@ -94,6 +106,8 @@ export function actions(job, me, shownState) {
   const offered = {
     retry: job.tasks.failed + job.tasks.cancelled > 0,
     unhold: job.why === "held" || (me.admin && job.why?.startsWith("held by")),
+    pause: job.tasks.running > job.paused && job.nodes === 1,
+    resume: Boolean(job.pause?.by),
     cancel: isLive(job),
   };
   const one = (route) =>

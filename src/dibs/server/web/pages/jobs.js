@@ -6,7 +6,7 @@ import { h, update } from "./dom.js";
 import { actions, selectionActions, taskCount } from "./jobactions.js";
 import { reworded } from "./messages.js";
 import { cursorPaging, searchBox } from "./paging.js";
-import { badge, button, empty, heading, jobLink, progress, ranFor, table, userName } from "./parts.js";
+import { jobBadge, button, empty, heading, jobLink, progress, ranFor, table, userName } from "./parts.js";
 import { amounts, cause, exactly, number, plural, when } from "./words.js";
 
 const PAGE = 50;
@@ -142,7 +142,7 @@ export function jobsPage({ query, change, me, signal }) {
     ["Id", (job) => jobLink(job.id), "wide tight"],
     ["Name", nameCell, "name"],
     ["User", (job) => userName(job.user), "wide"],
-    ["State", (job) => badge(job.state)],
+    ["State", (job) => jobBadge(job)],
     ["Where, or why not", whereOrWhy, "wide muted"],
     ["Needs", (job) => amounts(job.needs, job.needs_up_to), "wide muted"],
     [

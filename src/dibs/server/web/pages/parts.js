@@ -20,6 +20,9 @@ export function hue(user) {
 
 export const userName = (user) => h("span.user-name", { vars: { hue: hue(user) } }, user);
 export const badge = (state) => h("span.badge", { "data-state": state }, state);
+/** Shows a job's state, or the phase of its pause if none of its tasks is running on. */
+export const jobBadge = (job) =>
+  badge(job.pause && job.paused === job.tasks.running ? job.pause.phase : job.state);
 export const jobLink = (id, ...text) =>
   h("a", { href: `#/jobs/${encodeURIComponent(id)}` }, text.length ? text : id);
 export const button = (text, onclick, more = {}) => h("button", { type: "button", onclick, ...more }, text);
@@ -28,8 +31,12 @@ export const heading = (title, ...tools) =>
   h("div.heading", {}, h("h1", {}, title), h("div.tools", {}, tools));
 export const section = (title, ...body) => h("section", { key: title }, h("h2", {}, title), body);
 
-export const ranFor = ({ started_at, ended_at }) =>
-  started_at && duration((ended_at ? Date.parse(ended_at) : now()) - Date.parse(started_at));
+/** Words how long an attempt, a task or a job has run, without its pauses. */
+export function ranFor({ started_at, ended_at, array, attempts, paused_s }) {
+  const pausedMs = 1000 * ((array ? 0 : (paused_s ?? attempts?.at(-1)?.paused_s)) ?? 0);
+  const end = ended_at ? Date.parse(ended_at) : now();
+  return started_at && duration(Math.max(0, end - Date.parse(started_at) - pausedMs));
+}
 
 export const empty = (title, text, example) =>
   h("div.empty", { key: "empty" }, h("h2", {}, title), h("p", {}, text), example && h("code", {}, example));

@@ -35,7 +35,11 @@ const hasGpu = (worker, kind) => worker.devices.some((gpu) => condition(gpu, wor
 function notes(worker) {
   const { status, allocation } = worker;
   const until = allocation?.ends_at ? ` until ${when(allocation.ends_at)}` : "";
-  const texts = [status && reworded(status), allocation && `borrowed from ${allocation.provider}${until}`];
+  const texts = [
+    status && reworded(status),
+    allocation && `borrowed from ${allocation.provider}${until}`,
+    worker.gpu_pause_trouble && `cannot pause jobs that have GPUs: ${worker.gpu_pause_trouble}`,
+  ];
   return [texts.filter(Boolean).map((text) => h("small", {}, text)), idleNotes(worker)];
 }
 

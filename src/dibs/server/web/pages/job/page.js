@@ -4,7 +4,7 @@ import { get } from "../api.js";
 import { h, update } from "../dom.js";
 import { actions } from "../jobactions.js";
 import { cursorPaging } from "../paging.js";
-import { badge } from "../parts.js";
+import { jobBadge } from "../parts.js";
 import { attemptList, latestAttempt } from "./attempts.js";
 import { logView } from "./log/view.js";
 import { summary, trouble, whyItWaits } from "./summary.js";
@@ -30,7 +30,7 @@ export function jobPage({ id, query, change, me, signal }) {
     const job = await get(path);
     const [attempt, last] = [shownAttempt(job), job.attempts.at(-1)];
     const [why, tasks, history] = await Promise.all([
-      job.tasks.queued + job.tasks.waiting + job.tasks.preparing > 0 && get(`${path}/why`),
+      job.tasks.queued + job.tasks.waiting + job.tasks.preparing + job.paused > 0 && get(`${path}/why`),
       job.array && get(`${path}/tasks`, { state: query.state, cursor: query.cursor, limit: TASKS }),
       // A task that reuses a result lists the attempts of another task.
       attempt > 0 && attempt <= last?.number && get(`/stats/${last.task}/history`, { attempt }),
@@ -39,7 +39,7 @@ export function jobPage({ id, query, change, me, signal }) {
   }
 
   function draw({ job, attempt, why, tasks, history }) {
-    const title = h("h1", {}, h("span.muted", {}, `${job.id} `), job.name, " ", badge(job.state));
+    const title = h("h1", {}, h("span.muted", {}, `${job.id} `), job.name, " ", jobBadge(job));
     update(
       top,
       h("div.heading", {}, title, h("div.tools", {}, actions(job, me, query.state))),

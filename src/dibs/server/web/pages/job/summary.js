@@ -23,13 +23,15 @@ export const outcome = (one) =>
   [cause(one) ?? "succeeded", one.detail && reworded(one.detail)].filter(Boolean).join(": ");
 
 export function whyItWaits(why, job) {
-  const subject = job.array && job.started_at ? "the next task" : "it";
-  const unknown = `It is not known when ${subject} will start.`;
-  const start = why.estimated_start ? `Expected to start by ${when(why.estimated_start)}.` : unknown;
+  const task = why.paused ? "a task" : "the next task";
+  const subject = job.array && job.started_at ? task : "it";
+  const verb = why.paused ? "resume" : "start";
+  const unknown = `It is not known when ${subject} will ${verb}.`;
+  const start = why.estimated_start ? `Expected to ${verb} by ${when(why.estimated_start)}.` : unknown;
   return h(
     "section.callout",
     { key: "why" },
-    h("h2", {}, `Why ${subject} waits`),
+    h("h2", {}, `Why ${subject} ${why.paused ? "is paused" : "waits"}`),
     h("p", {}, h("strong", {}, start)),
     why.reasons.map((reason) => h("p", {}, reworded(reason))),
     why.hints.map(advice).map((hint) => hint && h("p.muted", {}, hint)),
@@ -40,6 +42,7 @@ export function whyItWaits(why, job) {
 export const trouble = (job) =>
   job.tasks.running > 0 &&
   job.why &&
+  !job.pause &&
   h("p.callout", { key: "trouble", role: "status" }, h("strong", {}, sentence(job.why)));
 
 function used({ cpu, peak_mem }) {
@@ -49,10 +52,11 @@ function used({ cpu, peak_mem }) {
 
 export function summary(job) {
   const after = [...job.after, ...job.after_any, ...job.after_each, ...job.after_failure];
+  const last = job.array ? null : job.attempts.at(-1);
   const traits = [
     job.kind,
     job.service && "service",
-    job.preemptible && "preemptible",
+    job.pausable ? "pausable" : job.preemptible && "preemptible",
     job.each_worker && "on each worker",
     job.nodes > 1 && `on ${job.nodes} workers at once`,
   ];
@@ -70,6 +74,9 @@ export function summary(job) {
     Priority: job.priority,
     Submitted: exactly(job.submitted_at),
     Started: exactly(job.started_at),
+    "Paused at": exactly(job.pause?.since),
+    "Time paused": last?.paused_s > 0 && duration(1000 * last.paused_s),
+    "Cannot be paused": last?.pause_failure && sentence(last.pause_failure),
     Ended: exactly(job.ended_at),
     "Must yield at": exactly(job.yield_at),
     Inside: (job.lease && `lease ${job.lease}`) || (job.booking && `booking ${job.booking}`),

@@ -4,7 +4,7 @@ import { h } from "../dom.js";
 import { taskCount } from "../jobactions.js";
 import { stateChoice } from "../jobs.js";
 import { reworded } from "../messages.js";
-import { badge, jobLink, progress, ranFor, section, statesOf, table } from "../parts.js";
+import { badge, jobBadge, jobLink, progress, ranFor, section, statesOf, table } from "../parts.js";
 import { cause, number, plural } from "../words.js";
 import { links } from "./summary.js";
 
@@ -12,7 +12,7 @@ const LINKED = 8;
 
 const columns = (withItems) => [
   ["Task", (task) => jobLink(task.id), "tight"],
-  ["State", (task) => badge(task.state)],
+  ["State", (task) => jobBadge(task)],
   withItems && ["Item", (task) => task.item, "wide"],
   [
     "Where, or why not",

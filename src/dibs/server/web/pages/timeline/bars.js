@@ -22,6 +22,8 @@ const isMovable = (bar, me) => bar.kind === "booking" && bar.user === me.user &&
 function until(bar, range) {
   if (bar.kind === "earmark") return bar.start ? `starts by ${endText(bar.from)}` : "next";
   if (bar.kind === "overrun") return "may go on";
+  if (bar.state === "paused") return bar.to === Infinity ? "paused" : `paused until ${endText(bar.to)}`;
+  if (bar.state === "resumes") return `resumes by ${endText(bar.from)}`;
   if (bar.to <= now() || !["run", "lease", "booking"].includes(bar.kind)) return null;
   if (bar.to === Infinity) return "no limit";
   // The axis gives the day of a time that is in view.

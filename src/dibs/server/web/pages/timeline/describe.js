@@ -17,7 +17,7 @@ const UNSEEN = ["offline", "lost", "peer"];
 
 export const named = (bar) => bar.id && `${KINDS[bar.kind]} ${bar.id}`;
 export const isLive = (bar) => ["tentative", "confirmed", "active"].includes(bar.state);
-export const isOver = (bar) => bar.to <= now() && bar.state !== "running";
+export const isOver = (bar) => bar.to <= now() && !["running", "paused"].includes(bar.state);
 
 export function title(bar) {
   if (bar.kind === "more") return `${bar.members.length} more`;
@@ -30,10 +30,11 @@ export function title(bar) {
 
 export function times(bar) {
   if (bar.start === null) return "when the jobs in its way end; they have no time limit";
+  if (bar.state === "paused" && bar.to === Infinity) return `since ${when(bar.from)}, with no planned end`;
   const limit = bar.to === Infinity ? ", with no time limit" : ` until ${endText(bar.to)}`;
   if (bar.kind === "overrun") return `may go on from ${endText(bar.from)}${limit}`;
   if (bar.to === Infinity) return `from ${when(bar.from)}${bar.kind === "closing" ? "" : limit}`;
-  const mayEndEarly = bar.state === "running" || (bar.kind === "lease" && bar.state === "active");
+  const mayEndEarly = ["running", "paused"].includes(bar.state) || (bar.kind === "lease" && bar.state === "active");
   return periodText(bar.from, bar.to) + (mayEndEarly && !bar.may_outlast ? " at the latest" : "");
 }
 

@@ -43,7 +43,7 @@ function apart(one, other, slackMs) {
 function pack(bars, slackMs) {
   const filled = [];
   const rest = [];
-  const weight = (bar) => (bar.kind !== "run" ? 0 : bar.state === "running" ? 1 : 2);
+  const weight = (bar) => (bar.kind !== "run" ? 0 : ["running", "paused"].includes(bar.state) ? 1 : 2);
   const placed = [];
   for (const bar of bars.toSorted((one, other) => weight(one) - weight(other) || one.from - other.from)) {
     const clear = (row) => row.every((other) => apart(bar, other, slackMs));

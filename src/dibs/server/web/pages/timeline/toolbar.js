@@ -11,6 +11,7 @@ import { fieldValue } from "./times.js";
 const FURTHEST_MS = 50 * 365 * DAY;
 const BARS = [
   ["run", "running", "Running"],
+  ["run", "paused", "Paused"],
   ["run", "succeeded", "Ended"],
   ["run", "failed", "Failed"],
   ["lease", "active", "Lease"],
