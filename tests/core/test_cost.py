@@ -85,3 +85,13 @@ def test_why_leaves_a_long_forecast_to_its_caller_in_small_steps(site):
     site.cancel("array")
     assert len(list(why.work_out_start())) > 1000
     assert why.estimated_start == began + 1001 * 60_000
+
+
+def test_the_lane_of_a_cancelled_booking_is_closed_in_one_move(site):
+    site.worker(cpu=1)
+    site.book("booking", "1d", "1h", cpu=1)
+    for number in range(20):
+        site.submit(f"job {number}", inside="booking")
+    (profile := cProfile.Profile()).runcall(site.release, "booking")
+    assert {site.reason(f"job {number}") for number in range(20)} == {"expired"}
+    assert pstats.Stats(profile).get_stats_profile().func_profiles["_reposition"].ncalls == "1"

@@ -324,11 +324,12 @@ class Claims:
         for run in runs:
             if run.attempt.stop is None and run not in staying:
                 self._evict(run)
-        for task_range in self._tasks.in_claim(claim.id):
+        self._tasks.leave_lanes(task_ranges := list(self._tasks.in_claim(claim.id)))
+        outcome = Outcome(self._context.now, Reason.EXPIRED, detail=expiry(claim.id))
+        for task_range in task_ranges:
             if task_range.state is State.PREPARING:
                 self._runs.stop(self._runs.by_range[task_range], Reason.EXPIRED)
             elif task_range.state is not State.RUNNING:
-                outcome = Outcome(self._context.now, Reason.EXPIRED, detail=expiry(claim.id))
                 self._tasks.finish(task_range, State.FAILED, outcome)
         if len(staying) < len(runs):
             self._ending[claim.id] = None

@@ -6,8 +6,8 @@ state passes through here, which keeps the queue, the counts and the timers corr
 """
 
 from bisect import bisect_left, bisect_right
-from collections import Counter, deque
-from collections.abc import Container, Iterator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Container, Iterable, Iterator, Sequence
 from copy import copy
 from heapq import heapify, heappop, heappush
 from operator import attrgetter
@@ -250,6 +250,15 @@ class Tasks:
             queue = self.queue_of(spec)
             for task_range in in_lane:
                 queue.add(task_range)
+
+    def leave_lanes(self, task_ranges: Iterable[TaskRange]) -> None:
+        """Takes task ranges that are about to end out of their lanes, which is quicker than one by one."""
+        by_spec: dict[SchedulingSpec, list[TaskRange]] = defaultdict(list)
+        for task_range in task_ranges:
+            if task_range.in_lane:
+                by_spec[task_range.spec].append(task_range)
+        for spec, in_lane in by_spec.items():
+            self.queue_of(spec).remove_all(in_lane)
 
     def finish(self, task_range: TaskRange, state: State, outcome: Outcome) -> None:
         self.move(task_range, state)
