@@ -80,3 +80,5 @@ ACTION_DEPTH = 128
 ACTION_RETURN_MS = 20_000
 """The longest that an action waits for its client to come back."""
 BUILD_CHARS = 64
+SMALL_FILES, SMALL_FILES_BYTES = 32, 256 * 2**10
+"""The most that a worker sends of an action's outputs in one request."""

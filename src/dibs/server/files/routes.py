@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import partial
+from hashlib import sha256
 from typing import Annotated, Any
 
 from litestar import Request, get, post, put
@@ -11,7 +12,7 @@ from litestar.params import Parameter
 from litestar.response import Stream
 from msgspec import Meta, Struct
 
-from dibs.model import file_trees
+from dibs.model import file_trees, limits
 from dibs.model.access.roles import Role
 from dibs.model.errors import DibsError, InvalidError, NotAllowedError, NotFoundError
 from dibs.model.file_trees import Entry
@@ -25,6 +26,11 @@ from dibs.server.process.state import RequestContext
 class Offered(Struct, forbid_unknown_fields=True):
     sizes: dict[str, Annotated[int, Meta(ge=0, le=2**60)]]
     """The size in bytes of each file, by its SHA-256 digest."""
+
+
+class SmallFiles(Struct, forbid_unknown_fields=True):
+    contents: Annotated[list[bytes], Meta(max_length=limits.SMALL_FILES)]
+    """The content of each file, in Base64."""
 
 
 class Outputs(Struct):
@@ -73,6 +79,17 @@ async def missing(context: RequestContext, data: Offered, job: Job = None) -> li
     for digest in data.sizes:
         file_trees.check_digest(digest)
     return await context.leader.files.missing(_owner(context, job), data.sizes)
+
+
+@post("/files/small", status_code=200, request_max_body_size=2 * limits.SMALL_FILES_BYTES)
+async def upload_small(context: RequestContext, data: SmallFiles, job: Job = None) -> Count:
+    """Upload the small outputs of a build's action in one request.
+
+    Each is stored under its SHA-256 digest, and is on disk before the response is sent.
+    """
+    contents = {sha256(content).hexdigest(): content for content in data.contents}
+    await context.leader.files.put_all(_owner(context, job), contents, for_builds=True)
+    return Count(len(contents))
 
 
 @put("/files/{digest:str}", request_max_body_size=None)
@@ -140,6 +157,6 @@ async def outputs(context: RequestContext, id: str) -> list[Outputs]:
 
 
 routers = [
-    auth.routes("files", auth.ALL_BUT_JOBS, [missing, upload, download]),
+    auth.routes("files", auth.ALL_BUT_JOBS, [missing, upload, upload_small, download]),
     auth.routes("files", auth.USERS_AND_ADMINS, [outputs]),
 ]

@@ -92,7 +92,13 @@ class Collector:
         pending.result = replace(result, outcome=replace(outcome, outputs=tree, folder=kept))
         self._write(result.key, pending)
         if launch.folder and not kept:
-            await self._files.in_thread(self._run_as.delete_folders, (), (), [result.key])
+            removal = self._files.in_thread(self._run_as.delete_folders, (), (), [result.key])
+            if (
+                files and files.action
+            ):  # The removal can take longer than the action, so the build does not wait.
+                self._files.enqueue(result.key, removal, lambda cause: None)
+            else:
+                await removal
         return pending.result
 
     def _write(self, key: AttemptKey, pending: _PendingOutputs) -> None:

@@ -2,15 +2,18 @@
 
 import os
 import threading
+from base64 import b64encode
 from collections.abc import Callable
 from functools import partial
+from hashlib import sha256
 from io import BytesIO
+from pathlib import Path
 from typing import BinaryIO
 
 from dibs.client.files import transfers
 from dibs.client.http import requests
 from dibs.config.settings import WorkerSettings
-from dibs.model import file_trees
+from dibs.model import file_trees, limits
 from dibs.model.errors import StoreError, UnreachableError
 from dibs.model.file_trees import Entry, FileTroubleError
 from dibs.model.text.escaping import unpack
@@ -22,6 +25,13 @@ from dibs.worker.keeper import sandbox
 from dibs.worker.keeper.protocol import Launch
 from dibs.worker.users import accounts, file_relay
 from dibs.worker.users.run_as import RunAs
+
+
+def _are_small(entries: list[Entry]) -> bool:
+    return (
+        len(entries) < limits.SMALL_FILES
+        and len(file_trees.encode(entries)) + sum(entry.size for entry in entries) <= limits.SMALL_FILES_BYTES
+    )
 
 
 class FileTransfer:
@@ -62,7 +72,23 @@ class FileTransfer:
         """Stores the outputs that exist. Returns the digest of their tree, and the first problem found."""
         with self.cache.using() as hold:
             entries, trouble = self._read(launch, lambda file, path: self.cache.add(file, hold))
-            return self.send(entries, launch.start.key[0], hold, stop, hurry) if entries else None, trouble
+            if not entries:
+                return None, trouble
+            job, files = launch.start.key[0], launch.start.files
+            if files and files.action and _are_small(entries):
+                return self._send_small(entries, job, stop, hurry), trouble
+            return self.send(entries, job, hold, stop, hurry), trouble
+
+    def _send_small(
+        self, entries: list[Entry], job: int, stop: threading.Event, hurry: threading.Event
+    ) -> str:
+        """Sends files and their tree in one request, which costs less than asking which are missing."""
+        contents = [Path(self.cache.path(entry.digest)).read_bytes() for entry in entries if entry.digest]
+        contents.append(tree := file_trees.encode(entries))
+        body = {"contents": [b64encode(content).decode() for content in contents]}
+        request = requests.ApiRequest[object]("POST", "/files/small", {"job": job}, body, repeatable=True)
+        retry(lambda: self._connection.call(request), stop, hurry)
+        return sha256(tree).hexdigest()
 
     def send(
         self,

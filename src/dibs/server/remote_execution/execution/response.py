@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from hashlib import sha256
 
+from dibs.model import file_trees
 from dibs.model.errors import NotFoundError
 from dibs.model.file_trees import FileTroubleError
 from dibs.model.jobs.marks import MarkKind
@@ -26,6 +27,8 @@ from dibs.store.tables.jobs import JobEntry
 _RESULTS = (None, Reason.EXIT, Reason.SIGNAL, Reason.SPAWN, Reason.MEMORY, Reason.GPU_MEMORY)
 """The ends that are the action's own doing. They are results with an exit code, and not errors."""
 _CODES: dict[Reason | None, Code] = {Reason.TIMEOUT: Code.DEADLINE_EXCEEDED, Reason.LOST: Code.UNAVAILABLE}
+_SMALL_TREE_BYTES = 2**14
+"""A tree of this size is described in less time than it takes to hand it to a thread."""
 
 
 class ResponseBuilder:
@@ -82,12 +85,19 @@ class ResponseBuilder:
         action, files = self._program.action, self._program.files
         assert action and files
 
-        result, contents = await asyncio.to_thread(
-            lambda: describe_outputs(action, files.outputs, self._leader.files.tree(tree))
+        gone = NotFoundError(f"the outputs of job {self._job} are no longer in the file store")
+        if (encoded := (await self._leader.files.read_all([tree])).get(tree)) is None:
+            raise gone
+
+        def describe() -> tuple[ActionResult, list[bytes]]:
+            return describe_outputs(action, files.outputs, file_trees.decode(encoded))
+
+        result, contents = (
+            describe() if len(encoded) < _SMALL_TREE_BYTES else await asyncio.to_thread(describe)
         )
         await self._blobs.write(self._ran_as, *contents)
         if self._ran_as != self._user and not await self._cache.share(result, self._ran_as, self._user):
-            raise NotFoundError(f"the outputs of job {self._job} are no longer in the file store")
+            raise gone
         return result
 
     async def _store_log(self, attempt: Attempt, stream: str) -> BlobDigest:

@@ -24,7 +24,7 @@ from dibs.server.jobs.validate import ValidatedJob
 from dibs.server.process import disk_reserve
 from dibs.server.process.state import LeaderServices
 from dibs.server.remote_execution.action_cache import ActionCache
-from dibs.server.remote_execution.blob_store import BlobStore, missing_blobs
+from dibs.server.remote_execution.blob_store import BlobStore, decoded, missing_blobs
 from dibs.server.remote_execution.calls import Handlers, RpcCall
 from dibs.server.remote_execution.execution.action_job import job_of
 from dibs.server.remote_execution.execution.input_tree import InputTree, store_input_tree
@@ -45,6 +45,8 @@ from dibs.server.remote_execution.protocol.messages import (
 _OPERATION = re.compile("jobs/([0-9]{1,18})/([0-9a-f]{64})")
 _UPDATE_S = 30
 """A stream repeats its operation this often, since a client may take a silent server for dead."""
+_NEW_STAGE_S = 0.1
+"""A new stage is reported only once it has lasted this long, which spares a short action a message."""
 _TREES_AT_A_TIME = 8
 _WAIT_FOR_WORKER = re.compile("([;,] or )?use --wait-for-worker.*")
 
@@ -97,13 +99,15 @@ class Execution:
 
     async def _read(self, user: str, digest: BlobDigest) -> tuple[Action, ActionCommand, InputTree]:
         """Reads an action, or tells the client which blobs to upload."""
-        if lacking := await self._blobs.missing(user, [digest]):
-            raise missing_blobs(lacking)
-        action = await self._blobs.decode(user, digest, Action)
-        lacking = await self._blobs.missing(user, [action.command_digest])
+        if (encoded := (await self._blobs.read_many(user, [digest])).get(digest.hash)) is None:
+            raise missing_blobs([digest])
+        command = (action := decoded(digest, encoded, Action)).command_digest
+        found = await self._blobs.read_many(user, [command])
         async with self._reading_inputs:
-            inputs = await store_input_tree(self._blobs, user, action.input_root_digest, lacking)
-        return action, await self._blobs.decode(user, action.command_digest, ActionCommand), inputs
+            inputs = await store_input_tree(
+                self._blobs, user, action.input_root_digest, [command] * (not found)
+            )
+        return action, decoded(command, found[command.hash], ActionCommand), inputs
 
     async def _submit(self, call: RpcCall, validated: ValidatedJob) -> int:
         commit_loop, user, action = self._commit_loop, call.user, validated.program.action
@@ -136,9 +140,9 @@ class Execution:
                     if commit_loop.watchers.closing:
                         raise commit_loop.why_closed()
                     stage = ExecutionStage.EXECUTING if live.running else ExecutionStage.QUEUED
-                    if stage is not sent:
+                    if sent is None:
                         yield _operation(name, digest, sent := stage)
-                    elif not await watch.changes(_UPDATE_S):
+                    elif not await watch.changes(_UPDATE_S if stage is sent else _NEW_STAGE_S):
                         sent = None
         finally:
             self._listeners[job] -= 1
