@@ -73,7 +73,7 @@ class UserUploads:
     def __init__(self) -> None:
         self._uploads: dict[str, Upload] = {}
         self._changed = asyncio.Event()
-        """It is set when an upload ends or its stream breaks, either of which can make room for another."""
+        """It is set when an upload ends or its stream breaks, either of which lets another begin."""
 
     def size_of(self, name: str) -> int:
         """Returns the offset at which an upload can be resumed."""
