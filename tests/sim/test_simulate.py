@@ -11,7 +11,7 @@ from dibs.model.records import WorkerInfo
 from dibs.model.resources import Shape
 from dibs.sim import metrics, traces
 from dibs.sim.replay import replay
-from dibs.sim.workload import Workload, arrival
+from dibs.sim.workload import Workload, all_pausable, arrival
 
 
 def line(job, submit, run, cpus, limit, user=1):
@@ -102,6 +102,30 @@ def test_on_the_kth_trace_easy_matches_the_published_figure_and_the_default_beat
     assert easy["mean_bounded_slowdown"] == pytest.approx(92.58, rel=0.005)
     assert default["mean_bounded_slowdown"] <= 0.60 * easy["mean_bounded_slowdown"]
     assert default["max_wait_s"] <= 1.3 * easy["max_wait_s"]
+
+
+def test_a_paused_job_has_a_row_for_each_stretch_and_pays_for_each_resume(cold):
+    jobs = line(1, 0, 5000, 4, 8000) + line(2, 1000, 100, 2, 600, user=2) + line(3, 2000, 200, 4, 600, user=2)
+    Path("t.swf").write_text("; MaxProcs: 4\n" + jobs)
+    figures = cold.json("simulate", "t.swf", "--pausable", "--pause-cost", "60s", "--schedule", "out.csv")
+    rows = [",".join(row.split(",")[:4]) for row in Path("out.csv").read_text().split()[1:]]
+    assert rows == ["1,0,0,1000", "1,0,1100,2000", "1,0,2200,5420", "2,1000,1000,1100", "3,2000,2000,2200"]
+    assert (figures["pauses"], figures["max_wait_s"]) == (2, 420)
+    assert "add --pausable" in cold.dibs("simulate", "t.swf", "--pause-cost", "1s", status=2).stderr
+
+
+@pytest.mark.soak
+@pytest.mark.skipif("DIBS_TRACES" not in os.environ, reason="DIBS_TRACES names no folder of traces")
+def test_on_the_kth_trace_pauses_cut_the_slowdown_to_a_third_of_easys():
+    workload = traces.read(os.path.join(os.environ["DIBS_TRACES"], "KTH-SP2-filtered.swf"))
+    easy = metrics.measure(workload, replay(workload, POLICIES["easy"]))
+    schedule = replay(all_pausable(workload), POLICIES["default"], pause_cost_ms=60_000)
+    paused = metrics.measure(workload, schedule)
+    assert paused["jobs"] == easy["jobs"]
+    assert paused["mean_bounded_slowdown"] <= 0.33 * easy["mean_bounded_slowdown"]
+    assert paused["max_wait_s"] <= 1.25 * easy["max_wait_s"]
+    for placed in schedule:
+        assert 4 * sum(end - start for start, end in placed.pauses) <= placed.arrival.spec.limit_ms
 
 
 @pytest.mark.soak

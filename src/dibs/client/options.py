@@ -112,6 +112,7 @@ class JobOptions(CommonOptions, total=False):
     at: Moment
     deadline: Moment
     site: str | None
+    pausable: bool
     service: bool
     cron: str | None
     timezone: str | None

@@ -215,6 +215,8 @@ class _RawSettings(_RawWorkerSettings, kw_only=True):
     max_booking_length: Quantity | None = None
     max_booking_ahead: Quantity | None = None
     reclaim_within: Quantity = "1h"
+    pause_for: Quantity = "1h"
+    pausable_charge: float = 0.5
     use_busy_gpus: bool = False
     release_unused_after: Quantity | None = None
     idle_gpu_after: Quantity | None = None
@@ -245,6 +247,11 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         policy = replace(policy, lease_age_ms=parse_duration(raw.max_lease_age))
     with error_context("reclaim_within"):
         policy = replace(policy, reclaim_within_ms=parse_duration(raw.reclaim_within))
+    with error_context("pause_for"):
+        policy = replace(policy, pause_for_ms=parse_duration(raw.pause_for))
+    if not 0 < raw.pausable_charge <= 1:
+        raise InvalidError("pausable_charge: must be more than 0 and at most 1", "0.5 charges half")
+    policy = replace(policy, pausable_charge=raw.pausable_charge)
     policy = replace(policy, time_limits=_time_limits(raw), use_busy_gpus=raw.use_busy_gpus)
     with error_context("release_unused_after"):
         policy = replace(policy, unused_booking_ms=parse_duration(raw.release_unused_after or 0) or None)

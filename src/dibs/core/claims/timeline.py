@@ -159,12 +159,12 @@ def needed_ms(spec: SchedulingSpec) -> int:
 
 def needed_on(worker: WorkerState, spec: SchedulingSpec, now: int) -> int:
     """Works like `needed_ms`, but gives a pausable task no gap that it would have to be stopped after."""
-    if spec.pausable and spec.limit_ms is not None:
-        kept = while_paused(spec.shape.amounts)
-        for booking in worker.calendar.during(now, now + spec.claim_ms):
-            take(left := dict(worker.total), booking.grant)
-            if booking.kind is Kind.DOWNTIME or lacking(left, kept) or not worker.can_pause(spec.shape.least):
-                return spec.claim_ms
+    if spec.pausable and spec.limit_ms and (booked := worker.calendar.during(now, now + spec.claim_ms)):
+        grant = worker.could_hold(spec.shape) or ()
+        if any(one.kind is Kind.DOWNTIME for one in booked) or not worker.can_pause(grant):
+            return spec.claim_ms
+        if lacking(unbooked(worker, spec.claim_ms, now), while_paused(grant, worker.gpu_bytes(grant))):
+            return spec.claim_ms
     return needed_ms(spec)
 
 

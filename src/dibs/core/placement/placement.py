@@ -40,12 +40,11 @@ from dibs.core.queue.quotas import Quotas
 from dibs.core.queue.ranking import Ranking
 from dibs.core.queue.shape_index import ShapeSet
 from dibs.core.queue.usage_table import Mask
-from dibs.core.workers.capacity import Capacity, lacking, tightest, within
+from dibs.core.workers.capacity import Capacity, tightest, within
 from dibs.core.workers.fleet import FEW, Fleet
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
-from dibs.model.jobs.pauses import PauseCause, while_paused
+from dibs.model.jobs.pauses import PauseCause
 from dibs.model.policy import Policy
-from dibs.model.records import SchedulingSpec
 from dibs.model.resources import CPU, Amounts
 from dibs.model.states import Reason
 from dibs.model.text.timestamps import NEVER
@@ -372,8 +371,10 @@ class Placement:
                 self._runs.stop(run, Reason.PREEMPTED, run.notice_ms(lane.guaranteed))
                 self._ranking.reopen(run.task_range.spec)
         # Capacity that comes only from cancelled attempts is not kept for this lane.
-        leaving = (run for earmark in made for run in earmark.waits_for)
-        return made if any(run.attempt.stop is Reason.PREEMPTED or run.is_pausing for run in leaving) else []
+        leaving = [run for earmark in made for run in earmark.waits_for]
+        if any(run.attempt.stop is Reason.PREEMPTED or run.is_pausing for run in leaving):
+            return made
+        return made if any(run.yields_to(lane) for one in made for run in one.worker.paused) else []
 
     def _pause(self, run: ActiveAttempt, cause: PauseCause, lane: Lane) -> None:
         self._runs.pauses.make_way(run, cause, lane.head.job, "lease" if lane.spec.lease else "job")
@@ -390,6 +391,7 @@ class Placement:
             for run in (running := [run for loan in loans for run in loan.to_pause]):
                 self._pause(run, PauseCause.SHORT_JOB, lane)
             if not running:
+                self._ways_back.put_off([run for loan in loans for run in loan.lenders], lane.spec.claim_ms)
                 self._start(lane, [_Spot(one.worker, one.grant, one.capacity, None, False) for one in loans])
             return True
         return False
@@ -535,7 +537,7 @@ class Placement:
             and any(one.preempting and self._quotas.pushes_beyond(lane, one.lane) for one in held)
         ):
             return None
-        free = unbooked(worker, needed_ms(spec) if yields else spec.claim_ms, now)
+        free = unbooked(worker, needed_on(worker, spec, now) if yields else spec.claim_ms, now)
         free = within(free, caps) if caps else free
         if self._guarantees.enabled:
             free = within(free, self._guarantees.caps(lane, worker))
@@ -547,17 +549,8 @@ class Placement:
         for borrow in (False, True) if held and spec.preemptible else (False,):
             capacity = usable_capacity(free, held, spec, now, borrow)
             if grant := worker.fit(spec.shape, capacity):
-                if yields and spec.pausable and not _outlasts_bookings(worker, spec, grant, now):
-                    return None
                 return _Spot(worker, grant, capacity, held[0].job if held and borrow else None, yields)
         return None
-
-
-def _outlasts_bookings(worker: WorkerState, spec: SchedulingSpec, grant: Amounts, now: int) -> bool:
-    """Whether a pausable task may start in a gap. One with a limit must not be stopped for any booking."""
-    kept = while_paused(grant, worker.gpu_bytes(grant))
-    survives = not lacking(unbooked(worker, spec.claim_ms, now), kept)
-    return spec.limit_ms is None or (survives and needed_on(worker, spec, now) < spec.claim_ms)
 
 
 def _is_open(worker: WorkerState, earmarks: Earmarks, suits: _Test | None) -> bool:

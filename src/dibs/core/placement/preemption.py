@@ -69,6 +69,7 @@ class _WorkerPlan:
             run
             for run in self._candidates
             if run not in self._pausing and (run not in self._yielding or run.owes(lane))
+            if not (run.attempt.pauses and run.task_range.spec.pausable and run.just_paused_in_vain(now))
         ]
         self._candidates.sort(key=lambda run: not run.task_range.spec.pausable)
         self.capacity = self._without(worker.free, self.leaving)

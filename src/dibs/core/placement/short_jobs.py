@@ -10,8 +10,8 @@ into a booking or another attempt's way back, nor past the earmark of a job that
 earmark can therefore slip only by the allowances of the attempts that were running when its job began to
 wait.
 
-Nothing is remembered between the pause and the start. Once the lenders have paused, the same choice is made
-again, and finds that no further pause is needed.
+Once the lenders have paused, the task starts as planned, even if the pause has changed whose turn it is.
+If the plan has been lost or no longer fits, a new one prefers the attempts that are paused already.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -89,8 +89,10 @@ class ShortJobs:
         self._quotas = quotas
         self._guarantees = guarantees
         self._earmarks = earmarks
+        self._planned: dict[Lane, list[Loan]] = {}
+        """The loans whose lenders have been asked to pause."""
         self._searched: dict[Lane, tuple[int, int]] = {}
-        """When the whole of a large fleet was last searched for each lane, and its `moved_at` by then."""
+        """When the whole of a large fleet was last searched for each lane, and how many tasks it had then."""
 
     def lanes(self) -> Iterator[Lane]:
         """Yields the short lanes in the order for backfill, unless capacity is being freed for them."""
@@ -102,7 +104,8 @@ class ShortJobs:
             lambda group: everything if group.spec.claim_ms <= longest_ms else None,
             lambda table: table.claim_ms <= longest_ms,
         )
-        for lane in islice(lanes, _MOST_LANES):
+        self._planned = {lane: loans for lane, loans in self._planned.items() if _is_awaited(lane, loans)}
+        for lane in chain(list(self._planned), islice(lanes, _MOST_LANES)):
             if is_short(lane.spec, policy) and not lane.beyond_quota and lane.head.job not in served:
                 yield lane
 
@@ -111,6 +114,11 @@ class ShortJobs:
     ) -> list[Loan]:
         """Returns a loan for each node of the lane's first task, or none if a pause would not help."""
         spec, fleet = lane.spec, self._fleet
+        planned = self._planned.pop(lane, [])
+        if planned and all(
+            self._still_fits(lane, loan) and (not suits or suits(loan.worker)) for loan in planned
+        ):
+            return planned
         workers: Iterable[WorkerState] = self._to_search(lane, changed)
         if spec.nodes > 1:
             workers = dict.fromkeys(chain(fleet.with_capacity(spec.shape), workers))
@@ -118,7 +126,31 @@ class ShortJobs:
         loans = sorted(islice(filter(None, found), spec.nodes + _MOST_WORKERS), key=_cost)[: spec.nodes]
         if len(loans) < spec.nodes or not any(loan.lenders for loan in loans):
             return []
-        return [] if any(loan.to_pause for loan in loans) and self._starts_soon(lane, loans, suits) else loans
+        if any(loan.to_pause for loan in loans):
+            if self._starts_soon(lane, loans, suits):
+                return []
+            self._planned[lane] = loans
+        return loans
+
+    def _still_fits(self, lane: Lane, loan: Loan) -> bool:
+        worker, length_ms, now = loan.worker, lane.spec.claim_ms, self._context.now
+        if not (
+            worker.usable
+            and all(_is_lent(run) and length_ms <= run.allowance_ms(now) for run in loan.lenders)
+        ):
+            return False
+        free = beside_paused(worker, unbooked(worker, length_ms, now), length_ms, now, loan.lenders)
+        loan.capacity = within(loan.capacity, tightest((free, self._caps(lane, worker))))
+        loan.grant = worker.fit(lane.spec.shape, loan.capacity) or ()
+        return bool(loan.grant)
+
+    def _caps(self, lane: Lane, worker: WorkerState) -> Capacity:
+        """Returns what quotas, pools and guarantees let the lane's first task take on a worker."""
+        spec = lane.spec
+        pooled = self._quotas.unbooked(spec, spec.claim_ms) if self._fleet.pools.calendar else None
+        caps = tightest((self._quotas.caps(lane) or {}, pooled or {}))
+        caps = {name: most // spec.nodes for name, most in caps.items()}
+        return tightest((caps, self._guarantees.caps(lane, worker)))
 
     def _to_search(self, lane: Lane, changed: Collection[WorkerState]) -> list[WorkerState]:
         """Lists the workers with pausable attempts. Most decisions in a large fleet see only changed ones."""
@@ -143,11 +175,8 @@ class ShortJobs:
         before = beside_paused(worker, free, spec.claim_ms, now)
         usable = usable_capacity(before, self._earmarks.get(worker), spec, now, borrow=False)
         earmarked = tuple((n, max(0, before[n]) - max(0, usable[n])) for n in before if is_given_back(n))
-        pooled = self._quotas.unbooked(spec, spec.claim_ms) if self._fleet.pools.calendar else None
-        caps = tightest((self._quotas.caps(lane) or {}, pooled or {}))
-        caps = {name: most // spec.nodes for name, most in caps.items()}
         kept = {name: amount for name, amount in usable.items() if not is_given_back(name)}
-        caps = tightest((caps, kept, self._guarantees.caps(lane, worker)))
+        caps = tightest((self._caps(lane, worker), kept))
 
         def loan_from(some: list[ActiveAttempt], stretch: bool = False) -> Loan | None:
             capacity = dict(free)
@@ -171,9 +200,9 @@ class ShortJobs:
         if not spec.pausable or length_ms > run.allowance_ms(now):
             return False
         if not run.is_paused:
-            if not run.can_pause or _just_paused_for(run, lane, now):
+            if not run.can_pause or run.just_paused_in_vain(now):
                 return False
-        elif run.resumes_by is None or not (run.pause and run.pause.cause is PauseCause.SHORT_JOB):
+        elif not _is_lent(run):
             return False
         if run.deadline <= now + length_ms + 2 * run.pause_ms:
             return False
@@ -211,11 +240,13 @@ class ShortJobs:
         return ready >= spec.nodes
 
 
-def _just_paused_for(run: ActiveAttempt, lane: Lane, now: int) -> bool:
-    """Whether the attempt has only just resumed from a pause for this job, which another may have used."""
-    history = run.attempt.pauses
-    last = history and (history.current or (history.past[-1] if history.past else None))
-    return bool(last and last.for_id == lane.head.job and now < (last.retaken_at or 0) + SOON_MS)
+def _is_lent(run: ActiveAttempt) -> bool:
+    """Whether an attempt is paused for short jobs, and waits to resume."""
+    return run.resumes_by is not None and run.pause is not None and run.pause.cause is PauseCause.SHORT_JOB
+
+
+def _is_awaited(lane: Lane, loans: list[Loan]) -> bool:
+    return bool(lane.heap) and any(run.is_pausing or run.is_paused for loan in loans for run in loan.lenders)
 
 
 def _size(run: ActiveAttempt) -> tuple[int, int]:

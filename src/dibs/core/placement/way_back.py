@@ -61,10 +61,15 @@ class WaysBack:
         """Resumes the attempts whose turn has come. Only pausable ones need to wait for a decision's end."""
         self.review()
         for worker in [worker for worker, (_, until) in self._valid.items() if until <= self._context.now]:
-            for run in _in_order(worker):
+            for run in _in_order(worker, self._context.now):
                 if (pausable_too or not run.task_range.spec.pausable) and self._is_ready(run):
                     self._pauses.resume(run)
                     self._plan(worker)
+
+    def put_off(self, lenders: list[ActiveAttempt], length_ms: int) -> None:
+        """Notes that a short task takes the place of these attempts, which must then wait their turn."""
+        for run in lenders:
+            run.resumes_by = self._context.now + length_ms
 
     def obstacle(self, run: ActiveAttempt) -> str | None:
         """Says what keeps a paused attempt from having a way back, other than a user's pause."""
@@ -96,7 +101,7 @@ class WaysBack:
         spares: dict[ActiveAttempt, Capacity] = {}
         timeline, free = None, dict(worker.free)
         holders = {run: run.grant for run in worker.runs.values() if not run.never_ends}
-        for run in _in_order(worker):
+        for run in _in_order(worker, now):
             assert run.pause
             if lacking(worker.total, run.lent):  # The worker has shrunk.
                 self._runs.stop(run, Reason.PREEMPTED)
@@ -158,13 +163,17 @@ class WaysBack:
         return not any(exceeded(earmark.spare, run.lent) for earmark in preempting)
 
 
-def _in_order(worker: WorkerState) -> list[ActiveAttempt]:
-    """Orders the paused attempts. Those paused for short jobs go first, by when their allowance ends."""
+def _in_order(worker: WorkerState, now: int) -> list[ActiveAttempt]:
+    """Orders the paused attempts. Those paused for short jobs go first, by when their allowance ends.
+
+    One that has only just paused is ahead of them all, or another would resume in the short job's place.
+    """
 
     def rank(run: ActiveAttempt) -> tuple[object, ...]:
         assert run.pause
         began = run.pause.freed_at or 0
         due = began + run.allowance_ms(began) if run.pause.cause is PauseCause.SHORT_JOB else NEVER
-        return due, run.beyond_quota, -run.task_range.spec.priority, began, run.attempt.key
+        waits = due == NEVER or (run.resumes_by or 0) > now
+        return waits, due, run.beyond_quota, -run.task_range.spec.priority, began, run.attempt.key
 
     return sorted(worker.paused, key=rank)

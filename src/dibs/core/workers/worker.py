@@ -195,7 +195,7 @@ class ActiveAttempt:
 
     @property
     def gpu_bytes(self) -> int:
-        return self.worker.gpu_bytes(self.attempt.grant)
+        return self.worker.gpu_bytes(self.attempt.grant) if self.worker.machine.devices else 0
 
     @property
     def whole(self) -> Amounts:
@@ -214,6 +214,12 @@ class ActiveAttempt:
         under_way = self.pause and self.pause.phase is not PausePhase.RESUMING
         gpu_bytes = self.pause.gpu_bytes if self.pause and under_way else self.gpu_bytes
         return while_paused(self.whole, gpu_bytes)
+
+    def just_paused_in_vain(self, now: int) -> bool:
+        """Whether the attempt was just resumed as soon as it had paused, which must not repeat itself."""
+        history = self.attempt.pauses
+        last = history and (history.current or (history.past[-1] if history.past else None))
+        return bool(last and last.retaken_at and last.freed_at == last.retaken_at > now - RESUME_MS)
 
     def owes(self, lane: Lane) -> bool:
         """Whether a quota or a guarantee is at stake, which justifies a stop if a pause will not do."""

@@ -7,6 +7,7 @@ A paused task still has the state `running`, since clients of version 0.1.0 can 
 """
 
 from enum import StrEnum
+from functools import lru_cache
 
 from msgspec import Struct, field
 
@@ -82,6 +83,7 @@ class PauseHistory(Struct, omit_defaults=True):
         return self.freed_ms
 
 
+@lru_cache(4096)
 def given_back(grant: Amounts) -> Amounts:
     """Returns the part of a grant that a pause frees: the CPUs and GPUs."""
     return tuple(pair for pair in grant if is_given_back(pair[0]))

@@ -48,6 +48,7 @@ class JobSpec(Needs, kw_only=True):
     priority: Quantity | None = None
     group: str | None = None
     preemptible: bool = False
+    pausable: bool = False
     retries: Quantity | None = None
     lost_retries: Quantity | None = None
     requeue_on: str | int | None = None

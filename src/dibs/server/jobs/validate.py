@@ -50,7 +50,16 @@ _PREPARED = ("cache", *(option.name for option in options.OPTIONS if option.fiel
 _NOT_COPIED = frozenset(
     ("command", "launcher", "folder", "grid", "key", "hold", "at", "deadline", "keepalive", "copy_of")
 )
-_NOT_WITH_PIPE = ("stdin", "terminal", "service", "cron", "preemptible", "requeue_on", "mem_up_to")
+_NOT_WITH_PIPE = (
+    "stdin",
+    "terminal",
+    "service",
+    "cron",
+    "preemptible",
+    "pausable",
+    "requeue_on",
+    "mem_up_to",
+)
 _AFTER = tuple(After)
 _CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _OF_TRACE = (trace_context.PARENT, trace_context.STATE)
@@ -253,6 +262,8 @@ def _scheduling_spec(
         values["end_by"] = parse_start(spec.deadline, spec.timezone, "--deadline")
     if spec.cron is None:
         values.pop("timezone", None)
+    if spec.pausable:
+        values["preemptible"] = True
     return SchedulingSpec(
         user=user,
         shape=needed,
