@@ -117,9 +117,10 @@ class Storm(FakeSite):
     def capacity(self, worker, at=None, without=()):
         """What is free on a worker by the test's own books: now, or at a time if limits are kept."""
         capacity = Counter(worker.total)
-        for key, attempt in self.live.items():
+        for key, attempt in (self.live | self.staged).items():
             if (
                 attempt.worker == worker.name
+                and attempt.started_at
                 and key not in without
                 and (at is None or self.end_of(attempt) > at)
             ):
@@ -149,7 +150,8 @@ class StagedStorm(Storm):
         if self.rng.random() < 0.5 and not options.keys() & {"service", "cron"}:
             options = {"cache": True, "user": pick(USERS), "tasks": pick([1, 1, 3]), "cpu": 2, "time": "1h"}
             options |= {"priority": pick([0, 1]), "queue_timeout": pick([None, "3m"])}
-        return options | {"prepares": self.rng.random() < 0.7}
+        step = pick([None, None, {"cpu": 2}, {"cpu": "1..4", "mem": "5GiB"}])
+        return options | {"prepares": self.rng.random() < 0.7, "step": step}
 
     def identify_all(self):
         for task_range in list(self.core.tasks.unidentified):

@@ -55,8 +55,11 @@ class Checkers:
             other for one in self._world.hosts.values() for other in one.processes if other[:2] == key[:2]
         ):
             self.expect(self._results.get(min(key, other)) == Reason.LOST, f"{key} runs beside {other}")
+        self.taking_capacity(host, start)
+
+    def taking_capacity(self, host, start):
         used = Counter(dict(start.grant))
-        for other, _, _ in host.processes.values():
+        for other, _, _ in (*host.processes.values(), *host.steps.values()):
             used.update(dict(other.grant))
         for name, has in (*host.total, *((device.resource, device.units) for device in host.devices)):
             self.expect(used[name] <= has, f"{host.name} runs more than its {name}")

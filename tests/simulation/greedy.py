@@ -41,6 +41,10 @@ _OPTIONS = (
     *({"each_worker": True}, {"kind": "urgent"}, {"retries": 9}, {"prepare": "true"}, {"cache": True}),
     *({"at": "+5s"}, {"deadline": "+30s"}, {"notify": "started"}, {"grid": {"a": ["1", "2", "3"]}}),
     *({"time": "8s", "requeue_on": "timeout"}, {"mem": "1GiB", "mem_up_to": "64GiB"}),
+    *(
+        {"prepare": FOR_EVER, "prepare_cpu": "1..4"},
+        {"prepare": "5000", "prepare_cpu": 3, "prepare_mem": "3GiB"},
+    ),
 )
 
 
@@ -235,7 +239,7 @@ class Greedy(Scenario):
         # A booking may open in the moment before the end of the job before it is reported.
         expect(now - (self._over_since or now) < SLACK_MS, f"more than the quota cannot be preempted: {firm}")
         for host in self.hosts if self.timed else ():
-            for key, (_, started_at, _) in host.processes.items():
+            for key, (_, started_at, _) in (host.processes | host.steps).items():
                 expect(host.clock() - started_at <= 94_000, f"{key} has outlasted max_time and max_grace")
 
     def _held(self):

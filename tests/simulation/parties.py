@@ -1,5 +1,6 @@
 """Servers and workers: the production logic, around fake processes."""
 
+import dibs
 from dibs.model.errors import StoreError
 from dibs.model.protocol.packets import Lead
 from dibs.model.protocol.worker_messages import (
@@ -90,7 +91,7 @@ class Host:
         self.total = (("cpu", world.rng.choice([1000, 2000, 4000])),)
         self.devices = (Device("0"),) * world.rng.randint(0, 1)
         self.processes, self._journal = {}, {}
-        self._preparing, self.prepared = {}, set()
+        self._preparing, self.prepared, self.steps, self._awaiting_step = {}, set(), {}, set()
         self.keepers = []
         self._skew_ms, self._boots = world.rng.randint(-(10**10), 10**10), 0
         self._agent = self._uplink = None
@@ -113,14 +114,14 @@ class Host:
         machine = WorkerInfo(self.name, self.total, self.devices, f"boot {self._boots}")
         self._uplink = WorkerSession(
             self._world.rng.getrandbits(62),
-            lambda: Hello(machine, 1, agent.full_report(self.clock())),
+            lambda: Hello(machine, 1, agent.full_report(self.clock()), version=dibs.__version__),
             agent.disconnected,
         )
         self._uplink.incarnation = machine.incarnation
         self.speak()
 
     def kill_worker(self):
-        for key in [*self._preparing, *self.prepared]:
+        for key in [*self._preparing, *self.prepared, *self._awaiting_step]:
             self._forget(key)
         while self.keepers:
             self.keepers.pop().worker_died()
@@ -164,7 +165,7 @@ class Host:
     def _obey(self, orders):
         for order in orders:
             if isinstance(order, Start) and order.prepare_only:
-                self._prepare(order.key)
+                self._prepare(order)
             elif isinstance(order, Start):
                 self.spawn(order)
             elif isinstance(order, Recall) or any(keeper.has(order.key) for keeper in self.keepers):
@@ -172,6 +173,8 @@ class Host:
                     keeper.send(order)
             elif isinstance(order, Discard):
                 self._forget(order.key)
+            elif isinstance(order, StopAttempt) and order.key in self.steps:
+                self._stop_step(order)
             elif isinstance(order, StopAttempt) and order.key not in self.processes:
                 self._forget(order.key)
                 self._agent.gave_up(order.key)
@@ -197,25 +200,56 @@ class Host:
         took_ms = grace_ms if self.ignores_term else self._world.rng.randint(0, grace_ms)
         self._world.later(took_ms, lambda: self._end(order.key, Reason.CANCELLED))
 
-    def _prepare(self, key):
+    def _stop_step(self, order):
+        def gone():
+            self._forget(order.key)
+            self._agent.gave_up(order.key)
+            self.speak()
+
+        start, started_at, _ = self.steps[order.key]
+        grace_ms = start.grace_ms if order.grace_ms is None else order.grace_ms
+        left_ms = started_at + start.limit_ms + start.grace_ms - self.clock() if start.limit_ms else grace_ms
+        self._preparing[order.key]()
+        self._preparing[order.key] = self._world.later(
+            max(0, min(grace_ms, left_ms)) * self.ignores_term, gone
+        )
+
+    def _prepare(self, start):
+        """A prepare step with needs of its own takes as many milliseconds as its command says."""
+        key, took_ms, overran = start.key, self._world.rng.choice([1, 300, 8000]), False
+        if start.runs_step:
+            self._awaiting_step.discard(key)
+            self.prepared.discard(key)
+            self._checkers.taking_capacity(self, start)
+            self.steps[key] = start, self.clock(), None
+            took_ms = int(start.files.prepare) if start.files.prepare.isdigit() else took_ms
+            if overran := bool(start.limit_ms and took_ms > start.limit_ms):
+                took_ms = start.limit_ms + start.grace_ms * self.ignores_term
+
         def done():
             del self._preparing[key]
-            if self._world.rng.random() < 0.1:
+            self.steps.pop(key, None)
+            if self._world.rng.random() < 0.1 or overran:
+                self._forget(key)
                 result = Result(key, self.clock(), Outcome(self.clock(), Reason.PREPARE))
                 self._obey(self._agent.ended(result, self.clock()))
             else:
-                self.prepared.add(key)
+                (self._awaiting_step if start.defers_step else self.prepared).add(key)
                 self._agent.prepared(key)
             self.speak()
 
-        self._preparing[key] = self._world.later(self._world.rng.choice([1, 300, 8000]), done)
+        self._preparing[key] = self._world.later(took_ms, done)
 
     def _forget(self, key):
         self._preparing.pop(key, lambda: None)()
         self.prepared.discard(key)
+        self._awaiting_step.discard(key)
+        self.steps.pop(key, None)
+        if self._agent:
+            self._agent.left_preparer(key)
 
     def is_idle(self):
-        return not (self.processes or self.keepers or self._preparing or self.prepared)
+        return not (self.processes or self.keepers or self._preparing or self.prepared or self._awaiting_step)
 
     def _end_in(self, key, delay_ms, reason):
         start, started_at, cancel = self.processes[key]

@@ -167,6 +167,8 @@ class Scenario:
             options |= extra
         if rng.random() < 0.3:
             options["prepare"] = "true"
+            if rng.random() < 0.5 and "nodes" not in options:
+                options |= {"prepare": rng.choice(["1", "300", "8000"]), "prepare_cpu": rng.choice([0.5, 1])}
         if rng.random() < 0.15:  # Short enough for a window.
             run_ms, options = 10, {"array": "1-40"}
         return JobSpec(command=["sleep", str(run_ms)], grace="1s", **options)

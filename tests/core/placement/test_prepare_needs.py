@@ -92,9 +92,10 @@ def test_a_step_does_not_run_into_a_booking(site):
     assert site.in_step() == {"short"}
 
 
-def test_a_step_with_no_time_limit_is_stopped_for_a_booking(site):
+@pytest.mark.parametrize("pausable", [False, True])
+def test_a_step_with_no_time_limit_is_stopped_for_a_booking(site, pausable):
     site.book("booking", "5h", "1h", cpu=4, user="bob")
-    site.submit("job", step={"cpu": 3})
+    site.submit("job", pausable=pausable, step={"cpu": 3})
     site.prepare("job")
     site.pass_time("5h")
     assert site.told_to_stop() == {"job"}

@@ -1,6 +1,7 @@
 """Prepare steps with needs of their own, on real workers."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -56,7 +57,7 @@ def test_a_job_file_lays_its_needs_over_those_of_the_kind_and_a_copy_keeps_them(
     job = site.submit("--file", "job.toml")
     for one in (job, site.dibs("rerun", job).stdout.strip()):
         assert site.client.job(one).wait(timeout=30).logs() == "2 2\n"
-    assert "2 CPUs" in site.dibs("show", job).stdout
+    assert re.search(r"prepare needs: .*2.*net", site.dibs("show", job).stdout)
     assert site.sh("true", kind="fetch").info["prepare_needs"] == {}
 
 
