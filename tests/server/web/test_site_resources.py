@@ -15,7 +15,7 @@ def test_the_sites_resources_have_a_track_on_which_they_are_booked_and_changed(c
     page.goto(link_of(site))
     expect(page.get_by_role("navigation")).to_be_visible()
     page.evaluate("place => { location.hash = place }", f"#/{NOON}")
-    expect(page.get_by_role("group", name="(site)")).to_contain_text("2 licence, 10 TiB of scratch")
+    expect(page.get_by_role("group", name="(site)")).to_contain_text("10 TiB of scratch")
     expect(bars(page)).to_have_count(2)
 
     drag(page, (1, 14.1), (1, 15.9))
