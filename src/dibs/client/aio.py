@@ -341,16 +341,20 @@ class AsyncLease(LeaseHandle):
         self._take = take
 
     async def __aenter__(self) -> Self:
-        self._lease = await self._connection.call(self._take)
-        if self._lease["state"] == "waiting":
+        info = None
+        with handles.at_busy_peers(self._take):
+            info = await self._connection.call(self._take)
+        if info is None or info["state"] == "waiting":
             try:
-                (self._lease,) = [
-                    info async for info in self._connection.follow(requests.await_lease(self.id))
+                (info,) = [
+                    one async for one in self._connection.follow(handles.await_lease(self._take, info))
                 ]
             except BaseException:
-                with suppress(DibsError):
-                    await self._connection.call(requests.release_lease(self.id))
+                if info:
+                    with suppress(DibsError):
+                        await self._connection.call(requests.release_lease(info["id"]))
                 raise
+        self._lease = info
         self._check()
         self._renewing = asyncio.create_task(self._keep_renewing())
         return self

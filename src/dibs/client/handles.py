@@ -4,7 +4,8 @@ That is the base classes of their jobs and leases, and the functions that turn k
 """
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, cast
 
@@ -12,7 +13,7 @@ from dibs.client import options
 from dibs.client.http import requests
 from dibs.client.http.requests import ApiRequest, Json
 from dibs.model import limits
-from dibs.model.errors import InvalidError, LeaseLostError
+from dibs.model.errors import BusyError, InvalidError, LeaseLostError
 from dibs.model.text.units import parse_duration
 
 if TYPE_CHECKING:
@@ -107,6 +108,25 @@ class LeaseHandle:
 
 def take_lease(given: Mapping[str, Any]) -> "ApiRequest[LeaseJson]":
     return requests.take_lease(options.lease(given))
+
+
+def at_busy_peers(take: "ApiRequest[LeaseJson]") -> AbstractContextManager[None]:
+    """Suppresses the refusal of a request that is to wait for peers, which have no queue to wait in."""
+    return suppress(BusyError) if _waits_at_sites(take) else nullcontext()
+
+
+def await_lease(
+    take: "ApiRequest[LeaseJson]", queued: "LeaseJson | None"
+) -> "ApiRequest[Iterator[LeaseJson]]":
+    """Returns the stream that ends with the lease, for a request that could not be granted at once."""
+    if queued and not _waits_at_sites(take):
+        return requests.await_lease(queued["id"])
+    return requests.await_offer(take.body or {}, queued["id"] if queued else None)
+
+
+def _waits_at_sites(take: "ApiRequest[LeaseJson]") -> bool:
+    spec = take.body or {}
+    return bool(spec.get("wait") and (spec.get("site") or "/" in spec.get("offer", "")))
 
 
 def stats(job_id: str | None, user: str | None, worker: str | None) -> "ApiRequest[list[StatsJson]]":

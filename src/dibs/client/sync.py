@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
@@ -421,18 +421,26 @@ def port_forward(connection: Connection, id: str, remote: int, local: int) -> "P
     return PortForward(connection, id, remote, local, log_note)
 
 
-def acquire(connection: Connection, take: "ApiRequest[LeaseJson]") -> "LeaseJson":
+def acquire(
+    connection: Connection,
+    take: "ApiRequest[LeaseJson]",
+    on_wait: "Callable[[LeaseJson | None], None]" = lambda queued: None,
+) -> "LeaseJson":
     """Takes a lease, and returns it once it has stopped waiting.
 
     If the wait is interrupted, the lease is released, so that it does not hold a place in the queue.
     """
-    info = connection.call(take)
-    if info["state"] == "waiting":
+    info = None
+    with handles.at_busy_peers(take):
+        info = connection.call(take)
+    if info is None or info["state"] == "waiting":
         try:
-            (info,) = connection.follow(requests.await_lease(info["id"]))
+            on_wait(info)
+            (info,) = connection.follow(handles.await_lease(take, info))
         except BaseException:
-            with suppress(DibsError):
-                connection.call(requests.release_lease(info["id"]))
+            if info:
+                with suppress(DibsError):
+                    connection.call(requests.release_lease(info["id"]))
             raise
     return info
 

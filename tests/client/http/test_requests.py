@@ -34,6 +34,7 @@ LINES = {
     "watch_calls": News,
     "watch_booking": Availability,
     "await_lease": LeaseView,
+    "await_offer": LeaseView,
     "follow_events": EventView,
 }
 DICTS = ("spec", "workflow", "needs", "batch", "when", "changes", "sizes", "filters")

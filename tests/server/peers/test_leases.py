@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,8 @@ def test_requests_that_race_for_one_offer_fall_to_the_others(sites):
 @pytest.mark.parametrize(
     ("spec", "said"),
     [
-        ({"site": ["b"], "wait": True}, "queues only at this site"),
+        ({"site": ["a", "b"], "gpu": 1, "wait": True}, "at a, no worker could hold it; at b, no worker"),
+        ({"site": ["c"], "gpu": 2, "wait": True, "group": "nil"}, "there is no group"),
         ({"site": ["d"]}, "there is no site"),
         ({"site": ["b"], "offer": "c/w"}, "which --site does not name"),
         ({"offer": "c/"}, "names no worker"),
@@ -30,6 +32,59 @@ def test_requests_that_race_for_one_offer_fall_to_the_others(sites):
 )
 def test_a_lease_that_cannot_be_had_is_refused_with_the_cause(sites, spec, said):
     assert said in sites.take("a", **spec)["message"]
+
+
+def wait_for(site, *flags):
+    command = site.spawn("lease", "take", "--wait", "--json", *flags, text=True)
+    return command, command.stderr.readline()
+
+
+def granted(command):
+    return json.loads(command.communicate(timeout=30)[0])
+
+
+@pytest.mark.parametrize("freed", ["a", "b"])
+def test_a_waiting_lease_takes_whichever_site_is_free_first_and_only_that(sites, freed):
+    a, held = sites.a, {name: sites.take(name, cpu=2)["id"] for name in "ab"}
+    command, said = wait_for(a, "--site", "a", "--site", "b", "--cpu", "2")
+    (queued,) = (one["id"] for one in sites.leases("a") if one["state"] == "waiting")
+    assert f"as lease {queued} in this site's queue" in said
+    getattr(sites, freed).dibs("lease", "release", held[freed])
+    assert granted(command)["site"] == freed
+    assert a.json("lease", "show", queued)["state"] == ("active" if freed == "a" else "released")
+    assert len(sites.leases("b")) == 1
+
+
+@pytest.mark.parametrize("named", [["--site", "c"], ["--site", "a", "--site", "b", "--site", "c"]])
+def test_a_lease_waits_for_the_only_peer_that_could_hold_it_and_through_a_restart(sites, named):
+    held = sites.take("c", gpu=1)["id"]
+    command, said = wait_for(sites.a, *named, "--gpu", "1")
+    assert said == "note: no site has an offer now; waiting for one\n"
+    sites.a.dibs("server", "restart")
+    sites.c.dibs("lease", "release", held)
+    assert granted(command)["devices"] == ["0"] and len(sites.leases("a")) == 1
+
+
+def test_a_wait_that_is_given_up_leases_nothing(sites):
+    async def give_up():
+        async with dibs.AsyncClient(home=sites.a.home) as client, asyncio.timeout(1):
+            await client.lease(site=["a", "b"], cpu=2, ttl="1h", wait=True).__aenter__()
+
+    held = [sites.take(name, cpu=2)["id"] for name in "ab"]
+    with pytest.raises(TimeoutError):
+        asyncio.run(give_up())
+    assert [one["id"] for one in sites.leases("a")] == held[:1]
+    sites.b.dibs("lease", "release", held[1])
+    assert "on b/" in sites.a.dibs("lease", "take", "--site", "b", "--cpu", "2").stderr
+
+
+def test_a_lease_does_not_wait_for_more_than_the_quota(sites):
+    sites.b.dibs("quota", "set", "nobody", "--cpu", "1")
+    try:
+        said = sites.a.dibs("lease", "take", "--site", "b", "--cpu", "2", "--wait", status=2).stderr
+        assert "quota of 1 CPU" in said and "waiting would not change that" in said
+    finally:
+        sites.b.dibs("quota", "set", "nobody", "--cpu", "none")
 
 
 def test_the_owners_quota_binds_a_lease_and_its_renewals(sites):

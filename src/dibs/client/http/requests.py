@@ -365,6 +365,11 @@ def await_lease(lease_id: str) -> ApiRequest[Iterator[answers.LeaseJson]]:
     return ApiRequest("GET", f"/leases/{_checked_id(lease_id)}/granted")
 
 
+def await_offer(spec: Json, queued: str | None) -> ApiRequest[Iterator[answers.LeaseJson]]:
+    """Opens a stream whose only line is a lease at a peer, or the `queued` one if that comes first."""
+    return ApiRequest("POST", "/leases/wait", body={"spec": spec, "queued": queued})
+
+
 def renew_lease(lease_id: str, ttl: str | None = None) -> ApiRequest[answers.LeaseJson]:
     return ApiRequest("POST", f"/leases/{_checked_id(lease_id)}/renew", body={"ttl": ttl}, repeatable=True)
 

@@ -225,6 +225,8 @@ class PeerOffers(Message, tag="Offers"):
     """False at version 0.1.0, which lists its offers but lets no peer take one."""
     cause: Text | None = None
     """Why there is no offer."""
+    never: bool = False
+    """Whether the needs are beyond the coordinator's terms, so that waiting would bring no offer."""
 
 
 class ListLeases(Message, tag="ListLeases"):

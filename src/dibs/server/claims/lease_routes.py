@@ -1,5 +1,6 @@
 """The routes that list offers, and take, renew and release leases."""
 
+import asyncio
 from collections.abc import AsyncIterator, Sequence
 from typing import Annotated
 
@@ -16,7 +17,7 @@ from dibs.server.api import auth, ids, streams
 from dibs.server.audit.claims import end_claims
 from dibs.server.claims import views
 from dibs.server.claims.lease_requests import parse_ttl, requested_lease
-from dibs.server.claims.schemas import LeaseSpec, LeaseView, NewLease, OfferView, Renewal
+from dibs.server.claims.schemas import LeaseSpec, LeaseView, LeaseWait, NewLease, OfferView, Renewal
 from dibs.server.peers.outbound import leases
 from dibs.server.process.state import RequestContext
 from dibs.server.stats import views as stats_views
@@ -52,6 +53,7 @@ async def take(context: RequestContext, data: NewLease) -> LeaseView:
     """Take a lease on the best offer, of this site or among several.
 
     With `wait`, the lease may be returned in the state `waiting`. It must be renewed even in that state.
+    A lease waits only in this site's queue. To wait for peers, go on with `/leases/wait`.
     """
     lease_id, warnings = await leases.take(context, data)
     return _view(context, str(lease_id), warnings)
@@ -84,18 +86,55 @@ async def granted(context: RequestContext, id: str) -> Stream:
     The lease is renewed for as long as the client reads this stream. When the lease leaves the state
     `waiting`, it is sent as one line.
     """
-    lease, commit_loop = _own_lease(context, id), context.commit_loop
+    lease = _own_lease(context, id)
 
     async def lines() -> AsyncIterator[bytes]:
-        with commit_loop.watchers.watch([lease.id]) as watch:
-            while (
-                view := _view(context, id)
-            ).state is ClaimState.WAITING and not commit_loop.watchers.closing:
-                if not await watch.changes(lease.ttl_ms / 3000):
-                    await commit_loop.transact(lambda: commit_loop.apply(Renew(lease.id)))
-        yield b"" if commit_loop.watchers.closing else json.encode(view) + b"\n" + streams.END
+        yield _last_line(context, await _wait_in_queue(context, lease))
 
     return streams.respond(lines())
+
+
+@post("/leases/wait", status_code=200, media_type=streams.LINES)
+async def wait_at_sites(context: RequestContext, data: LeaseWait) -> Stream:
+    """Wait until a peer has an offer, and lease it. The lease is sent as one line.
+
+    A `queued` lease is renewed meanwhile. If it leaves the state `waiting` first, it is sent instead, and
+    otherwise it is released.
+    """
+    queued, commit_loop = (
+        None if data.queued is None else _own_lease(context, data.queued),
+        context.commit_loop,
+    )
+
+    async def lines() -> AsyncIterator[bytes]:
+        there = asyncio.create_task(leases.take_when_offered(context, data.spec, bool(queued)))
+        here = asyncio.create_task(_wait_in_queue(context, queued)) if queued else there
+        try:
+            await asyncio.wait([here, there], return_when=asyncio.FIRST_COMPLETED)
+            taken = (there if there.done() else here).result()
+        finally:
+            here.cancel()
+            there.cancel()
+        if queued and taken.lease != queued.id:
+            await commit_loop.transact(lambda: end_claims(commit_loop, context.caller.user, [queued.id]))
+        yield _last_line(context, taken)
+
+    return streams.respond(lines())
+
+
+async def _wait_in_queue(context: RequestContext, lease: Claim) -> leases.Taken:
+    """Renews a lease until it has stopped waiting, or the server stops."""
+    commit_loop = context.commit_loop
+    with commit_loop.watchers.watch([lease.id]) as watch:
+        while _view(context, str(lease.id)).state is ClaimState.WAITING and not commit_loop.watchers.closing:
+            if not await watch.changes(lease.ttl_ms / 3000):
+                await commit_loop.transact(lambda: commit_loop.apply(Renew(lease.id)))
+    return leases.Taken(lease.id, [])
+
+
+def _last_line(context: RequestContext, taken: leases.Taken) -> bytes:
+    view = _view(context, str(taken.lease), taken.warnings)
+    return b"" if view.state is ClaimState.WAITING else json.encode(view) + b"\n" + streams.END
 
 
 @post("/leases/{id:str}/renew", status_code=200)
@@ -118,6 +157,8 @@ async def release(context: RequestContext, id: str) -> LeaseView:
 
 routers = [
     auth.routes(
-        "leases", auth.USERS_AND_ADMINS, [offers, take, list_leases, show_lease, granted, renew, release]
+        "leases",
+        auth.USERS_AND_ADMINS,
+        [offers, take, list_leases, show_lease, granted, wait_at_sites, renew, release],
     )
 ]

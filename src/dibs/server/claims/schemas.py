@@ -31,6 +31,12 @@ class NewLease(LeaseSpec, kw_only=True):
     """The sites whose offers are compared: peers, and this site by its own name. By default, this site."""
 
 
+class LeaseWait(Struct, forbid_unknown_fields=True):
+    spec: NewLease
+    queued: str | None = None
+    """The id of the lease that waits in this site's queue for the same needs, if there is one."""
+
+
 class Renewal(Struct, forbid_unknown_fields=True):
     ttl: Quantity | None = None
 

@@ -71,7 +71,8 @@ def lease() -> None:
 @click.option(
     "--wait",
     is_flag=True,
-    help="If the capacity is not free now, wait for it in this site's queue, among the jobs.",
+    help="If the capacity is not free now, wait for it in this site's queue, among the jobs. "
+    "With --site, keep asking the peers too.",
 )
 @click.option(
     "--fill",
@@ -108,14 +109,21 @@ def take(as_json: bool, **flags: Any) -> None:
       dibs lease take --cpu 2..8 --mem 16GiB --ttl 30m --wait
       dibs lease take --gpu 1 --site north --site south
     """
-    taken = acquire(connect(), handles.take_lease(given(flags)))
+    with_sites = flags["site"] or "/" in (flags["offer"] or "")
+
+    def on_wait(queued: LeaseJson | None) -> None:
+        if with_sites:
+            here = f", and as lease {queued['id']} in this site's queue" if queued else ""
+            output.note(f"note: no site has an offer now; waiting for one{here}")
+
+    taken = acquire(connect(), handles.take_lease(given(flags)), on_wait)
     if taken["state"] != "active":
         raise BusyError(f"lease {taken['id']} was {taken['state']} while it waited")
     if as_json:
         output.as_json(taken)
     else:
         output.say(taken["id"])
-    if flags["site"]:
+    if with_sites:
         output.note(f"note: lease {taken['id']} is on {taken['worker']}, with {phrases.granted(taken)}")
     _print_notes(taken)
 

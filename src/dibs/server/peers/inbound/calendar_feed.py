@@ -114,7 +114,8 @@ class Publisher:
             wanted = leases.wanted_lease(self._commit_loop, self._rights, needs, 2 * MINUTE)
             found = leases.offers(self._commit_loop, wanted, now)
         except BusyError as busy:
-            return PeerOffers([], can_lease=True, cause=busy.message)
+            never = leases.beyond_terms(self._commit_loop, self._rights, needs)
+            return PeerOffers([], can_lease=True, cause=busy.message, never=never)
         seen = [
             SeenOffer(
                 one.worker.name,

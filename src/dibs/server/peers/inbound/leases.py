@@ -36,6 +36,17 @@ def wanted_lease(commit_loop: CommitLoop, rights: "Rights", needs: Needs, ttl_ms
     return lent_pools.within_terms(commit_loop, rights, lease, commit_loop.now, end)
 
 
+def beyond_terms(commit_loop: CommitLoop, rights: "Rights", needs: Needs) -> bool:
+    """Whether the peer would get no offer even if this site were empty."""
+    shape, quota = rights.lendable_shape(commit_loop, needs), commit_loop.view.share(rights.user).most
+    too_much = any(
+        amount > caps.get(name, amount)
+        for caps in (quota, dict(rights.lends))
+        for name, amount in shape.least
+    )
+    return too_much or not commit_loop.view.could_hold(shape)
+
+
 def offers(commit_loop: CommitLoop, lease: Claim, now: int) -> list[Offer]:
     """Returns the offers for a peer's lease, or raises BusyError with the cause if there are none.
 

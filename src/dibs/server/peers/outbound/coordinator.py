@@ -101,6 +101,13 @@ class Coordinator:
             part.wish, part.held = requested[part.ref], None
         self.begin(booking, on_held)
 
+    def abandon(self, multi_site_id: str, note: str) -> None:
+        """Ends a booking or lease, whichever step it has reached. Call it inside a step."""
+        if booking := self._peer_table.multi_site_booking(multi_site_id):
+            self._withdraw(booking, booking.live, note)
+            self._peer_table.put_multi_site_booking(booking, self._commit_loop.now)
+            self._schedule_check(0)
+
     def abandon_peer(self, site: str, note: str) -> None:
         """Ends all the site bookings at a peer, and notifies the peer only once. Call it inside a step."""
         outbox: Outbox = {}

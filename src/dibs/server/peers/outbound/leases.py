@@ -27,6 +27,12 @@ from dibs.system import clock
 
 _UNRANKED: Rank = (True, 1, True, 0, True)
 """The rank of an offer from version 0.1.0, which is below that of any other."""
+_ASK_EVERY_S = 2.0
+
+
+class Taken(NamedTuple):
+    lease: int
+    warnings: list[str]
 
 
 class SiteOffers(NamedTuple):
@@ -38,6 +44,8 @@ class SiteOffers(NamedTuple):
     """Why nothing can be leased at the site."""
     failed: bool = False
     """Whether the site's offers are unknown."""
+    never: bool = False
+    """Whether the obstacle would remain even if the site were empty."""
 
 
 async def ask_for_offers(context: RequestContext, sites: Iterable[str], spec: LeaseSpec) -> list[SiteOffers]:
@@ -49,7 +57,9 @@ async def ask_for_offers(context: RequestContext, sites: Iterable[str], spec: Le
         try:
             return await _from_peer(context, site, request) if site in peers else _own(context, site, spec)
         except DibsError as error:
-            return SiteOffers(site, [], error.message, failed=True)
+            contact = context.leader.peers.contacts.get(site)
+            silent = isinstance(error, UnreachableError) and contact and not contact.connection.revoked
+            return SiteOffers(site, [], error.message, failed=True, never=not silent)
 
     return list(await asyncio.gather(*map(ask, sites)))
 
@@ -63,7 +73,7 @@ def best_first(answers: Iterable[SiteOffers]) -> list[OfferView]:
 def _own(context: RequestContext, site: str, spec: LeaseSpec) -> SiteOffers:
     view, lease = context.commit_loop.view, requested_lease(context, spec)
     if not view.could_hold(lease.shape):
-        return SiteOffers(site, [], f"at {site}, no worker could hold it")
+        return SiteOffers(site, [], f"at {site}, no worker could hold it", never=True)
     found = [(one.rank, views.offer(one, site)) for one in view.offers(lease, clock.now())]
     return SiteOffers(site, found, None if found else f"at {site}, nothing that large is free to you now")
 
@@ -74,41 +84,75 @@ async def _from_peer(context: RequestContext, site: str, request: ListOffers) ->
         name, free, granted = f"{site}/{one.worker}", views.amounts(one.free), views.amounts(one.grant)
         found.append((one.rank or _UNRANKED, OfferView(name, name, free, granted, rfc3339(one.until), site)))
     if not reply.can_lease:
-        return SiteOffers(site, found, f"{site} runs dibs 0.1.0, where a peer can book but not lease")
-    return SiteOffers(site, found, None if found else f"at {site}, {printable(reply.cause or 'it is busy')}")
+        obstacle = f"{site} runs dibs 0.1.0, where a peer can book but not lease"
+        return SiteOffers(site, found, obstacle, never=True)
+    cause = f"at {site}, {printable(reply.cause or 'it is busy')}"
+    return SiteOffers(site, found, None if found else cause, never=reply.never)
 
 
-async def take(context: RequestContext, spec: NewLease) -> tuple[int, list[str]]:
-    """Leases the best offer at the sites of a request. Returns the lease's id, and any warnings.
-
-    The sites are tried in the order of their best offers. Each gives the best offer that it has by then.
-    """
-    own, spec = context.commit_loop.name, _at_site_of_offer(context, spec)
+async def take(context: RequestContext, spec: NewLease) -> Taken:
+    """Leases the best offer at the sites of a request. With `wait`, may queue at this site instead."""
+    spec = _at_site_of_offer(context, spec)
     if not planner.others(context, spec.site):
-        return await take_here(context, spec), []
-    if spec.wait and own not in spec.site:
-        raise InvalidError(
-            "--wait queues only at this site, and not at a peer",
-            f"add --site {own}, or book the peer's next free time with dibs book add --asap",
-        )
-    answers = await ask_for_offers(context, spec.site, spec)
-    obstacles = [answer.obstacle for answer in answers if answer.obstacle]
-    # A site that is merely busy needs no warning.
-    left_out = [one.obstacle for one in answers if one.obstacle and (one.failed or one.offers)]
-    for site in dict.fromkeys(one.site for one in best_first(one for one in answers if not one.obstacle)):
-        try:
-            at_once = replace(spec, wait=False)
-            taken = await (take_here(context, at_once) if site == own else _take_at(context, site, at_once))
-        except BusyError as lost:
-            obstacles.append(f"at {own}, {lost.message}" if site == own else lost.message)
-        else:
-            return taken, [f"{obstacle}, so it was left out" for obstacle in left_out]
+        return Taken(await take_here(context, spec), [])
+    taken, answers = await _take_best(context, spec, spec.site)
+    if not taken and spec.wait and context.commit_loop.name in spec.site:
+        with suppress(InvalidError):  # This site could never hold the lease, but a peer may.
+            taken = await take_here(context, spec)
+    if taken:
+        return Taken(taken, _left_out(answers))
     if spec.wait:
-        return await take_here(context, spec), [f"{obstacle}, so it was left out" for obstacle in left_out]
-    raise BusyError(
-        f"nothing can be leased: {'; '.join(obstacles)}",
-        "try again, or book the next free time with dibs book add --asap",
-    )
+        _refuse_endless_wait(answers)
+    raise BusyError(_obstacles(answers), "use --wait, or book the next free time with dibs book add --asap")
+
+
+async def take_when_offered(context: RequestContext, spec: NewLease, queued: bool) -> Taken:
+    """Keeps asking the peers of a request, and leases the best of the first offers. A peer has no queue."""
+    spec = _at_site_of_offer(context, spec)
+    while not context.commit_loop.watchers.closing:
+        taken, answers = await _take_best(context, spec, planner.others(context, spec.site))
+        if taken:
+            return Taken(taken, _left_out(answers))
+        if not queued:
+            _refuse_endless_wait(answers)
+        await asyncio.sleep(_ASK_EVERY_S)
+    raise UnreachableError("the server is stopping")
+
+
+async def _take_best(
+    context: RequestContext, spec: LeaseSpec, sites: list[str]
+) -> tuple[int | None, list[SiteOffers]]:
+    """Tries the sites in the order of their best offers. Each gives the best offer that it has by then."""
+    own, spec = context.commit_loop.name, replace(spec, wait=False)
+    _lease_at_peer(context, spec)  # A bad request is refused now, and not when an offer comes.
+    answers = {answer.site: answer for answer in await ask_for_offers(context, sites, spec)}
+    usable = best_first(answer for answer in answers.values() if not answer.obstacle)
+    for site in dict.fromkeys(offer.site for offer in usable):
+        try:
+            taken = await (take_here(context, spec) if site == own else _take_at(context, site, spec))
+        except BusyError as lost:
+            answers[site] = SiteOffers(site, [], f"at {own}, {lost.message}" if site == own else lost.message)
+        else:
+            return taken, list(answers.values())
+    return None, list(answers.values())
+
+
+def _left_out(answers: list[SiteOffers]) -> list[str]:
+    """Warns of the sites that could not take part. A site that is merely busy needs no warning."""
+    return [
+        f"{one.obstacle}, so it was left out"
+        for one in answers
+        if one.obstacle and (one.failed or one.offers)
+    ]
+
+
+def _obstacles(answers: list[SiteOffers]) -> str:
+    return f"nothing can be leased: {'; '.join(answer.obstacle or '' for answer in answers)}"
+
+
+def _refuse_endless_wait(answers: list[SiteOffers]) -> None:
+    if all(answer.never for answer in answers):
+        raise InvalidError(_obstacles(answers), "waiting would not change that")
 
 
 def _at_site_of_offer(context: RequestContext, spec: NewLease) -> NewLease:
@@ -127,23 +171,40 @@ def _at_site_of_offer(context: RequestContext, spec: NewLease) -> NewLease:
     return replace(spec, site=[site], offer=worker)
 
 
+def _lease_at_peer(context: RequestContext, spec: LeaseSpec) -> Claim:
+    view, caller, lease = (
+        context.commit_loop.view,
+        context.caller,
+        requested_lease(context, spec, at_peer=True),
+    )
+    lease.group = view.choose_group(caller.user, lease.group)
+    view.check_priority(caller.user, lease.group, lease.priority, caller.admin)
+    return lease
+
+
 async def _take_at(context: RequestContext, site: str, spec: LeaseSpec) -> int:
-    commit_loop, caller, peers = context.commit_loop, context.caller, context.leader.peers
+    commit_loop, user, coordinator = (
+        context.commit_loop,
+        context.caller.user,
+        context.leader.peers.coordinator,
+    )
+    name = secrets.token_hex(12)
 
     def on_granted(booking: MultiSiteBooking) -> None:
-        audit_claims(commit_loop, caller.user, "take", [commit_loop.view.claims[booking.parts[0].claim or 0]])
+        audit_claims(commit_loop, user, "take", [commit_loop.view.claims[booking.parts[0].claim or 0]])
 
-    def begin() -> str:
-        lease, now = requested_lease(context, spec, at_peer=True), commit_loop.now
-        lease.group = commit_loop.view.choose_group(caller.user, lease.group)
-        commit_loop.view.check_priority(caller.user, lease.group, lease.priority, caller.admin)
-        name, wish = secrets.token_hex(12), BookingRequest(lease.shape, now, now, lease=True, fill=lease.fill)
-        booking = MultiSiteBooking(name, caller.user, [SiteBooking(f"{name}.0", site, "", wish)], now)
-        peers.coordinator.begin_lease(booking, lease, on_granted)
-        return name
+    def begin() -> None:
+        lease, now = _lease_at_peer(context, spec), commit_loop.now
+        wish = BookingRequest(lease.shape, now, now, lease=True, fill=lease.fill)
+        booking = MultiSiteBooking(name, user, [SiteBooking(f"{name}.0", site, "", wish)], now)
+        coordinator.begin_lease(booking, lease, on_granted)
 
-    name = await commit_loop.transact(begin)
-    booking = await wait_until(context, name, lambda booking: booking.verb is not Verb.HOLD, None)
+    try:
+        await commit_loop.transact(begin)
+        booking = await wait_until(context, name, lambda booking: booking.verb is not Verb.HOLD, None)
+    except asyncio.CancelledError:  # Nobody would learn of the lease, which would be held for a whole ttl.
+        commit_loop.post(lambda: coordinator.abandon(name, "it was no longer wanted when it was granted"))
+        raise
     if not (lease_id := booking.parts[0].claim):
         raise BusyError(booking.failure or f"{site} has withdrawn its offer")
     return lease_id
