@@ -29,7 +29,7 @@ from dibs.system import clock
 
 _PIECES = json.Decoder(JobChange | NewJobs)
 _CHECKED_AT_A_TIME = 100
-_REVIVAL_SIZE = 3
+_REVIVAL_SIZE = 9
 """Reviving a job takes about as long as changing this many task ranges."""
 _REQUEUE_SIZE = 20
 """The same for requeueing a task, with the end and the new start that soon follow."""
