@@ -1,3 +1,5 @@
+import cProfile
+import pstats
 from pathlib import Path
 
 import pytest
@@ -188,3 +190,11 @@ def test_a_bad_job_file_is_refused_whole_and_the_place_is_named(shared, name, te
     before = shared.client.jobs(all=True)[-1:]
     assert words in shared.dibs("submit", "--file", name, status=2).stderr
     assert [job.id for job in shared.client.jobs(all=True)[-1:]] == [job.id for job in before]
+
+
+def test_a_plain_step_takes_few_calls_to_read_and_sends_no_empty_fields(tmp_path):
+    steps = ",".join(f'"s{n}": {{"command": "echo  --n={n} ü"}}' for n in range(500))
+    (path := tmp_path / "jobs.json").write_text(f'{{"steps": {{{steps}}}}}', encoding="utf-8")
+    step = (profile := cProfile.Profile()).runcall(workflow, str(path), {})["steps"]["s7"]
+    assert step["command"] == ["echo", "--n=7", "ü"] and list(step) == ["command", "folder", "umask"]
+    assert pstats.Stats(profile).total_calls <= 150 * 500
