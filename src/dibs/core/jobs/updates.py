@@ -28,7 +28,7 @@ from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import format_duration
 
 
-class _Batch(NamedTuple):
+class _RangeBatch(NamedTuple):
     """The task ranges of one job that an update treats alike, so that most of its work is done once."""
 
     spec: SchedulingSpec
@@ -76,7 +76,7 @@ class JobUpdates:
         renewed = self._renewed(event, batches, amended)
         runs = self._runs.by_range
 
-        def starts_over(batch: _Batch) -> bool:
+        def starts_over(batch: _RangeBatch) -> bool:
             return batch.spec in renewed and not batch.started
 
         own: dict[TaskRange, SchedulingSpec] = {}
@@ -104,7 +104,7 @@ class JobUpdates:
         if rest := [one for one in task_ranges if one not in by_range]:
             self._tasks.amend_all(rest, spec)
 
-    def _start_over(self, batch: _Batch, spec: SchedulingSpec) -> None:
+    def _start_over(self, batch: _RangeBatch, spec: SchedulingSpec) -> None:
         runs = self._runs.by_range
         loses_place = _asks_for_more(spec.shape, batch.spec.command_shape)
         for task_range in batch.task_ranges:
@@ -145,7 +145,7 @@ class JobUpdates:
     def _renewed(
         self,
         event: events.UpdateJob,
-        batches: list[_Batch],
+        batches: list[_RangeBatch],
         amended: dict[SchedulingSpec, SchedulingSpec],
     ) -> dict[SchedulingSpec, SchedulingSpec]:
         """Returns the checked specs, with any new needs and start time, of the tasks not running."""
@@ -201,12 +201,12 @@ class JobUpdates:
             raise NotAllowedError(f"{cause} move it into a booking, where it would skip the queue", hint)
 
 
-def _batches(task_ranges: list[TaskRange]) -> list[_Batch]:
+def _batches(task_ranges: list[TaskRange]) -> list[_RangeBatch]:
     alike: dict[tuple[SchedulingSpec, bool], list[TaskRange]] = defaultdict(list)
     running = State.RUNNING
     for one in task_ranges:
         alike[one.spec, one.state is running or one.verdict is not None].append(one)
-    return [_Batch(*key, members) for key, members in alike.items()]
+    return [_RangeBatch(*key, members) for key, members in alike.items()]
 
 
 def _asks_for_more(new: Shape, old: Shape) -> bool:
