@@ -62,6 +62,7 @@ class LeaseOptions(NeedsOptions, total=False):
     group: str | None
     name: str | None
     label: Mapping[str, str] | None
+    time: Duration | None
 
 
 class UpdateOptions(NeedsOptions, total=False):

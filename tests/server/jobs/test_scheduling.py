@@ -22,6 +22,18 @@ def test_a_wide_job_behind_an_endless_stream_starts_when_the_running_jobs_end(si
     assert Path("ledger").read_text().split()[:3] == ["first", "first", "wide"]
 
 
+@pytest.mark.soak
+def test_a_pausable_job_yields_to_a_short_job_and_to_a_short_shell(site):
+    long = site.submit(
+        "--pausable", "--cpu", "2", "--time", "1d", "--", "sh", "-c", "echo $$ > pid; " + gate("go")
+    )
+    state = f"cut -d ' ' -f 3 /proc/{pid_in('pid')}/stat"
+    assert site.dibs("run", "--time", "1m", "--", "sh", "-c", state).stdout.strip() == "T"
+    assert "T" in site.dibs("shell", "--time", "1m", "sh", "-c", state, input="").stdout
+    Path("go").touch()
+    site.dibs("wait", long)
+
+
 @pytest.mark.parametrize(("policy", "order"), [("default", "sl"), ("easy", "ls"), ("fifo", "")])
 def test_the_server_runs_each_policy(cold, policy, order):
     cold.start("--cpu", "2", "--policy", policy)

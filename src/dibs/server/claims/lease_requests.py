@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from dibs.core.events import TakeLease
 from dibs.model import limits
 from dibs.model.errors import InvalidError, error_context
+from dibs.model.jobs.options import BY_NAME
 from dibs.model.records import Claim
 from dibs.model.states import ClaimState, Kind
 from dibs.model.text.units import SECOND, Quantity, parse_duration
@@ -42,6 +43,7 @@ def requested_lease(context: RequestContext, spec: LeaseSpec, at_peer: bool = Fa
         ttl_ms=parse_ttl(spec.ttl),
         fill=spec.fill,
         group=spec.group,
+        limit_ms=None if spec.time is None or at_peer else BY_NAME["time"].parsed(spec.time),
     )
 
 

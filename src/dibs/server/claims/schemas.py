@@ -24,6 +24,8 @@ class LeaseSpec(Needs, kw_only=True):
     group: str | None = None
     name: str | None = None
     label: dict[str, str] = field(default_factory=dict)
+    time: Quantity | None = None
+    """The time limit of the shell that the lease is for. Pausable jobs yield to a lease with a short one."""
 
 
 class NewLease(LeaseSpec, kw_only=True):

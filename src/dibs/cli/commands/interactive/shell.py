@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any, cast
 
 import click
@@ -51,8 +51,8 @@ def shell(booking: str | None, time: str | None, keep: bool, command: tuple[str,
     """Open a terminal on a worker, with resources held until it closes.
 
     The command takes a lease and runs your shell, or COMMAND, in it. If the capacity is not free, it waits
-    its turn in the queue. Ctrl-] and then d detaches, and leaves the shell for dibs attach. The exit status
-    is the shell's, or 125 if dibs itself fails.
+    its turn in the queue, and a short --time lets it pause pausable jobs. Ctrl-] and then d detaches, and
+    leaves the shell for dibs attach. The exit status is the shell's, or 125 if dibs itself fails.
 
     \b
     Examples:
@@ -128,7 +128,7 @@ def _open(
             if claim["state"] in ("tentative", "confirmed"):
                 output.note(f"dibs: waiting until {phrases.local_time(claim['start'])}")
         else:
-            claim = cast("LeaseJson", _lease(connection, needs, stack).info)
+            claim = cast("LeaseJson", _lease(connection, needs, time, stack).info)
             output.note(
                 f"dibs: lease {claim['id']} has {phrases.granted(claim)} on {claim['worker']}, "
                 f"until {phrases.local_time(claim['must_end_at'])} at the latest"
@@ -155,10 +155,13 @@ def _open(
         return cast("JobJson", job.wait().info)
 
 
-def _lease(connection: Connection, needs: dict[str, Any], stack: ExitStack) -> Lease:
+def _lease(connection: Connection, needs: dict[str, Any], time: str | None, stack: ExitStack) -> Lease:
     options = needs | {"ttl": _TTL, "name": "shell"}
     try:
         return stack.enter_context(Lease(connection, handles.take_lease(options)))
     except BusyError as busy:
         output.note(f"dibs: waiting, as {busy.message}")
-    return stack.enter_context(Lease(connection, handles.take_lease(options | {"wait": True})))
+    options["wait"] = True
+    with suppress(InvalidError):  # A server of version 0.1.0 takes no time limit for a lease.
+        return stack.enter_context(Lease(connection, handles.take_lease(options | {"time": time})))
+    return stack.enter_context(Lease(connection, handles.take_lease(options)))
