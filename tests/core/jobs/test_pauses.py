@@ -209,6 +209,23 @@ def test_a_pause_that_cannot_work_is_refused_with_its_cause(site, machine, optio
     assert not site.asked
 
 
+def test_the_tasks_for_which_no_ram_is_left_run_on(site):
+    site.worker(cpu=2, mem="4GiB", gpus=2, gpu_mem="4GiB")
+    site.submit("many", tasks=2, gpu=1)
+    site.pause("many")
+    assert (site.paused(), site.attempt("many.1").pauses) == ({"many.0"}, None)
+
+
+def test_two_released_jobs_do_not_both_resume_into_a_quota_for_one(site):
+    site.worker(cpu=4)
+    site.quota("ada", cpu=1)
+    site.submit("many", tasks=2)
+    site.pause("many")
+    site.pause("many")
+    site.resume("many")
+    assert (site.running(), site.paused()) == ({"many.0"}, {"many.1"})
+
+
 def test_a_job_whose_pause_fails_runs_on_and_is_not_asked_again(site):
     site.worker(cpu=1, mem="8GiB", gpus=1, gpu_mem="4GiB")
     site.submit("long", gpu=1)

@@ -65,10 +65,11 @@ class PauseRequests:
                     pause.cause, pause.for_id = PauseCause.REQUEST, None
                     pause.held_by, pause.binding = event.by, event.binding
                     self._pauses.apply(run)
-            else:
+            # The tasks before this one may have taken the last RAM. A failed pause would be for good.
+            elif (gpu_bytes := self._ram_for(run, event)) or not run.gpu_bytes:
                 self._prefetch.recall(run.worker.host)
-                pause = Pause(PauseCause.REQUEST, self._context.now, held_by=event.by, binding=event.binding)
-                pause.gpu_bytes = self._ram_for(run, event)
+                pause = Pause(PauseCause.REQUEST, self._context.now, gpu_bytes=gpu_bytes)
+                pause.held_by, pause.binding = event.by, event.binding
                 self._pauses.begin(run, pause)
 
     def check_pause(self, event: PauseJob) -> list[ActiveAttempt]:

@@ -150,13 +150,12 @@ class Pauses:
         give(run.worker.free, run.grant)
         run.follow_pause()
         take(run.worker.free, run.grant)
-        self._fleet.touch(run.worker)
+        for place in self._fleet.places(run.worker, run.grant):
+            self._fleet.touch(place)
         if not run.worker.parent_claim:
             self._shares.recount(run)
         self.track(run)
         self._deadlines.set(run, run.worker_deadline)
-        if not run.worker.parent_claim:
-            self._deadlines.review_for(run)
         self._context.changes.attempts[run.attempt.key] = run.attempt
 
     def close(self, run: ActiveAttempt, ended_at: int) -> None:

@@ -187,13 +187,20 @@ class ShortJobs:
             grant = worker.fit(spec.shape, capacity := within(capacity, caps), stretch)
             return Loan(worker, some, grant, capacity) if grant else None
 
-        lenders = within_ram(sorted(lenders, key=lambda run: _harm(run, now)), free, spec)
+        lenders = within_ram(sorted(lenders, key=lambda run: self._harm(run, lane)), free, spec)
         if not loan_from(lenders):
             return None
         for run in reversed(lenders):
             if loan_from(rest := [other for other in lenders if other is not run]):
                 lenders = rest
         return loan_from(lenders, stretch=True)
+
+    def _harm(self, run: ActiveAttempt, lane: Lane) -> tuple[object, ...]:
+        """Orders lenders: those that are paused, those that delay no earmark, and then the smallest."""
+        now, held = self._context.now, self._earmarks.get(run.worker, ())
+        later = now + lane.spec.claim_ms + run.remaining_ms(now)
+        delays = any(run.ends_at <= one.start < later for one in held if one.lane is not lane)
+        return not run.is_paused, delays, _size(run), -run.allowance_ms(now)
 
     def _may_lend(self, run: ActiveAttempt, lane: Lane) -> bool:
         spec, now, length_ms = run.task_range.spec, self._context.now, lane.spec.claim_ms
@@ -252,11 +259,6 @@ def _is_awaited(lane: Lane, loans: list[Loan]) -> bool:
 def _size(run: ActiveAttempt) -> tuple[int, int]:
     grant = dict(run.attempt.grant)
     return grant.get(GPU, 0), grant[CPU]
-
-
-def _harm(run: ActiveAttempt, now: int) -> tuple[object, ...]:
-    """Orders lenders: those that are paused already, then the smallest, then those with most allowance."""
-    return not run.is_paused, _size(run), -run.allowance_ms(now)
 
 
 def _cost(loan: Loan) -> tuple[int, ...]:

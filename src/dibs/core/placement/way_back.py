@@ -61,10 +61,13 @@ class WaysBack:
         """Resumes the attempts whose turn has come. Only pausable ones need to wait for a decision's end."""
         self.review()
         for worker in [worker for worker, (_, until) in self._valid.items() if until <= self._context.now]:
+            before = len(worker.paused)
             for run in _in_order(worker, self._context.now):
                 if (pausable_too or not run.task_range.spec.pausable) and self._is_ready(run):
                     self._pauses.resume(run)
-                    self._plan(worker)
+            if len(worker.paused) < before:
+                self._plan(worker)
+                self._ends_moved(worker)
 
     def put_off(self, lenders: list[ActiveAttempt], length_ms: int) -> None:
         """Notes that a short task takes the place of these attempts, which must then wait their turn."""
@@ -131,10 +134,13 @@ class WaysBack:
             run.resumes_by, run.spare = moment, spare
             run.ends_at = run.end_under(run.task_range.spec)
         if changed:
-            self._fleet.touch(worker)
-            for run in () if worker.parent_claim else starts:
-                self._runs.deadlines.review_for(run)
+            self._ends_moved(worker)
         return until
+
+    def _ends_moved(self, worker: WorkerState) -> None:
+        for place in (worker, self._fleet.pools):
+            self._fleet.touch(place)
+            self._runs.deadlines.review(place)
 
     def _end_of(self, run: ActiveAttempt) -> int:
         return max(self._context.now + 1, run.ends_at)
@@ -152,7 +158,7 @@ class WaysBack:
         worker, host, pause = run.worker, run.worker.host, run.pause
         if not pause or run.resumes_by is None or run.resumes_by > self._context.now:
             return False
-        if not host.online or host.unknown_attempts or lacking(worker.free, run.lent):
+        if not host.online or host.unknown_attempts or lacking(worker.free, run.lent) or self.obstacle(run):
             return False
         # The work that it was paused for may still be waiting for others to go.
         if pause.for_id and any(
