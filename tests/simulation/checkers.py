@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 
+from dibs.model.jobs.pauses import while_paused
 from dibs.model.records import SITE_POOLS
 from dibs.model.states import Reason
 from dibs.server.admin import views
@@ -13,6 +14,13 @@ _RUNNING_OUTSIDE_CLAIMS = (
     "JOIN spans s ON s.job = coalesce(heir_job, a.job) AND s.first = coalesce(heir_position, position) "
     "JOIN terms ON terms.id = s.terms WHERE a.ended_at IS NULL AND started_at IS NOT NULL AND claim IS NULL"
 )
+
+
+def held_by(granted, pauses):
+    """Returns what an attempt holds, from its row."""
+    pause = json.loads(pauses or "{}").get("current", {})
+    paused = "freed_at" in pause and "retaken_at" not in pause
+    return dict(while_paused(json.loads(granted)) if paused else json.loads(granted))
 
 
 class Checkers:
@@ -55,12 +63,12 @@ class Checkers:
             other for one in self._world.hosts.values() for other in one.processes if other[:2] == key[:2]
         ):
             self.expect(self._results.get(min(key, other)) == Reason.LOST, f"{key} runs beside {other}")
-        self.taking_capacity(host, start)
+        self.taking_capacity(host, start.grant)
 
-    def taking_capacity(self, host, start):
-        used = Counter(dict(start.grant))
-        for other, _, _ in (*host.processes.values(), *host.steps.values()):
-            used.update(dict(other.grant))
+    def taking_capacity(self, host, more):
+        used = Counter(dict(more))
+        for held in (*map(host.held, host.processes), *(step.grant for step, _, _ in host.steps.values())):
+            used.update(dict(held))
         for name, has in (*host.total, *((device.resource, device.units) for device in host.devices)):
             self.expect(used[name] <= has, f"{host.name} runs more than its {name}")
 
@@ -104,8 +112,8 @@ class Checkers:
     def _check_capacity(self):
         held = {name: Counter() for name in (*self._world.hosts, SITE_POOLS)}
         running = "started_at IS NOT NULL AND ended_at IS NULL AND claim IS NULL"
-        for worker, granted in self.rows(f"SELECT worker, granted FROM attempts WHERE {running}"):
-            held[worker].update(dict(json.loads(granted)))
+        for worker, *stored in self.rows(f"SELECT worker, granted, pauses FROM attempts WHERE {running}"):
+            held[worker].update(held_by(*stored))
         for (claim,) in self.rows("SELECT claim FROM claims WHERE closed_at IS NULL"):
             if (claim := json.loads(claim)).get("holds_room"):
                 held[claim["worker"]].update(dict(claim["grant"]))

@@ -1,5 +1,7 @@
 """Servers and workers: the production logic, around fake processes."""
 
+from copy import copy
+
 import dibs
 from dibs.model.errors import StoreError
 from dibs.model.protocol.packets import Lead
@@ -9,6 +11,7 @@ from dibs.model.protocol.worker_messages import (
     Limit,
     Recall,
     Result,
+    SetPaused,
     Start,
     StopAttempt,
     UnknownAttempts,
@@ -21,6 +24,7 @@ from dibs.store.store import Store
 from dibs.worker.connection.session import WorkerSession
 from dibs.worker.process.state import WorkerStateMachine
 from tests.simulation.keepers import Keeper
+from tests.simulation.pauses import PausedProcess
 from tests.simulation.world import START
 
 
@@ -87,10 +91,12 @@ class Host:
     ignores_term = False
 
     def __init__(self, world, name, checkers):
-        self._world, self._checkers, self.name = world, checkers, name
+        self._world, self.checkers, self.name = world, checkers, name
         self.total = (("cpu", world.rng.choice([1000, 2000, 4000])),)
         self.devices = (Device("0"),) * world.rng.randint(0, 1)
         self.processes, self._journal = {}, {}
+        self.pauses, self._ends = {}, {}
+        self.on_pause_step = lambda: None
         self._preparing, self.prepared, self.steps, self._awaiting_step = {}, set(), {}, set()
         self.keepers = []
         self._skew_ms, self._boots = world.rng.randint(-(10**10), 10**10), 0
@@ -109,9 +115,17 @@ class Host:
         )
         for key, (start, started_at, _) in self.processes.items():
             agent.adopt(key, started_at, start.grant)
+        known = [pause for key, pause in self.pauses.items() if key in self.processes]
+        for pause in known:
+            agent.adopt_pause(pause.order)
+        for pause in known:
+            if pause.answer:
+                agent.pause_settled(copy(pause.answer))
         for result in self._journal.values():
             agent.ended(result, self.clock())
-        machine = WorkerInfo(self.name, self.total, self.devices, f"boot {self._boots}")
+        machine = WorkerInfo(
+            self.name, self.total, self.devices, f"boot {self._boots}", pauses=True, pauses_gpus=True
+        )
         self._uplink = WorkerSession(
             self._world.rng.getrandbits(62),
             lambda: Hello(machine, 1, agent.full_report(self.clock()), version=dibs.__version__),
@@ -131,7 +145,7 @@ class Host:
         self.kill_worker()
         for key, (_, _, cancel) in self.processes.items():
             cancel()
-            self._checkers.process_ended(key, None)
+            self.checkers.process_ended(key, None)
         self.processes, self._journal, self._boots = {}, {}, self._boots + 1
 
     def kill_keeper(self):
@@ -150,8 +164,9 @@ class Host:
             return
         world = self._world
         self._agent.tick(self.clock())
+        self._obey(self._agent.due_resumes())
         if self._uplink.session and (news := self._agent.take_report(self.clock())):
-            self._checkers.reported(self.name, news)
+            self.checkers.reported(self.name, news)
             self._uplink.send([news], world.now)
         for packet in self._uplink.take_packets(world.now):
             world.to_servers(self.name, packet)
@@ -168,6 +183,9 @@ class Host:
                 self._prepare(order)
             elif isinstance(order, Start):
                 self.spawn(order)
+            elif isinstance(order, SetPaused):
+                if order.key in self.processes:
+                    self.pauses.setdefault(order.key, PausedProcess(self._world, self, order.key)).obey(order)
             elif isinstance(order, Recall) or any(keeper.has(order.key) for keeper in self.keepers):
                 for keeper in self.keepers:
                     keeper.send(order)
@@ -184,7 +202,7 @@ class Host:
                 assert isinstance(order, Limit)
 
     def spawn(self, start):
-        self._checkers.process_starting(self, start)
+        self.checkers.process_starting(self, start)
         self._forget(start.key)
         self.processes[start.key] = start, self.clock(), lambda: None
         run_ms, failing = int(start.argv[1]), self._world.rng.random() < 0.1
@@ -199,6 +217,26 @@ class Host:
         grace_ms = self.processes[order.key][0].grace_ms if order.grace_ms is None else order.grace_ms
         took_ms = grace_ms if self.ignores_term else self._world.rng.randint(0, grace_ms)
         self._world.later(took_ms, lambda: self._end(order.key, Reason.CANCELLED))
+
+    def freeze(self, key):
+        """Keeps a process from reaching its end. Returns the function that lets it carry on."""
+        self.processes[key][2]()
+        due, reason = self._ends[key]
+        left_ms = max(0, due - self._world.now)
+        return lambda: self._end_in(key, left_ms, reason)
+
+    def pause_settled(self, answer):
+        if self._agent:
+            self._obey(self._agent.pause_settled(copy(answer)))
+            self.speak()
+
+    def held(self, key):
+        grant = self.processes[key][0].grant
+        return self.pauses[key].held(grant) if key in self.pauses else grant
+
+    def ran_ms(self, key):
+        stopped_ms = self.pauses[key].stopped_ms() if key in self.pauses else 0
+        return self.clock() - (self.processes | self.steps)[key][1] - stopped_ms
 
     def _stop_step(self, order):
         def gone():
@@ -220,7 +258,7 @@ class Host:
         if start.runs_step:
             self._awaiting_step.discard(key)
             self.prepared.discard(key)
-            self._checkers.taking_capacity(self, start)
+            self.checkers.taking_capacity(self, start.grant)
             self.steps[key] = start, self.clock(), None
             took_ms = int(start.files.prepare) if start.files.prepare.isdigit() else took_ms
             if overran := bool(start.limit_ms and took_ms > start.limit_ms):
@@ -254,6 +292,7 @@ class Host:
     def _end_in(self, key, delay_ms, reason):
         start, started_at, cancel = self.processes[key]
         cancel()
+        self._ends[key] = self._world.now + delay_ms, reason
         self.processes[key] = start, started_at, self._world.later(delay_ms, lambda: self._end(key, reason))
 
     def _end(self, key, reason):
@@ -261,7 +300,7 @@ class Host:
             return
         _, started_at, cancel = self.processes.pop(key)
         cancel()
-        self._checkers.process_ended(key, reason)
+        self.checkers.process_ended(key, reason)
         outcome = Outcome(self.clock(), reason)
         result = self._journal[key] = Result(key, started_at, outcome, ran_ms=self.clock() - started_at)
         if keeper := next((keeper for keeper in self.keepers if keeper.running == key), None):

@@ -60,9 +60,7 @@ class Scenario:
         self._post(
             lambda site: site.apply(events.Cancel([events.Target(job) for job in self._recurring(site)]))
         )
-        self._post(
-            lambda site: site.apply(events.Hold([events.Target(job) for job in site.view.jobs], held=False))
-        )
+        self._post(self._release_all)
         for host in self.hosts:
             self._post(lambda site, name=host.name: site.apply(events.Drain(name, drained=False)))
         for _ in range(_PEACE_MS // 10_000):
@@ -70,6 +68,11 @@ class Scenario:
                 world.run(10_000)
         checkers.at_the_end()
         return checkers
+
+    def _release_all(self, site):
+        targets = [events.Target(job) for job in site.view.jobs]
+        site.apply(events.Hold(targets, held=False))
+        site.apply(events.ResumeJob(targets, admin=True, accepted=True))
 
     def _recurring(self, site):
         return [job.id for job in site.view.jobs.values() if job.task_ranges[0].spec.recurs]
@@ -289,6 +292,48 @@ class Stream(Scenario):
                 self._submit(caller, JobSpec(command=["sleep", str(self.rng.randint(2000, 5000))]))
             self.checkers.not_overtaken(by=6 * sum(cpus))
             self.world.later(150, self._act)
+
+
+class Pausing(Scenario):
+    """Pausable, short and urgent jobs, and users who pause them. Faults strike at the steps of a pause."""
+
+    def __init__(self, seed, faults):
+        super().__init__(seed, faults)
+        for host in self.hosts:
+            host.on_pause_step = self._aim
+
+    def _strike(self):
+        pass
+
+    def _aim(self):
+        if self.faults and self.stormy and self.rng.random() < 0.2:
+            self.world.later(self.rng.choice([0, 1, 5]), self._fault)
+
+    def _spec(self, jobs):
+        rng, roll = self.rng, self.rng.random()
+        needs = rng.choice([{}, {}, {"cpu": 2}, {"gpu": 1}, {"resource": {"licence": 1}}, {"array": "1-3"}])
+        if roll < 0.4:
+            options = {"pausable": True, "time": rng.choice([None, "2m", "10m"])}
+            return JobSpec(command=["sleep", "40000"], grace="1s", **options, **needs)
+        if roll < 0.9:
+            options = rng.choice([{"time": "5s"}, {"time": "5s"}, {"priority": 1}])
+            return JobSpec(command=["sleep", "2000"], grace="1s", **options, **needs)
+        return super()._spec(jobs)
+
+    def _change(self, caller, targets):
+        def step(site):
+            runs = [run for worker in site.view.workers.values() for run in worker.attempts()]
+            paused = [run for run in runs if run.pause]
+            if runs and (not paused or self.rng.random() < 0.5):
+                site.apply(events.PauseJob([events.Target(self.rng.choice(runs).attempt.job)], caller.user))
+            elif paused:
+                chosen = [events.Target(self.rng.choice(paused).attempt.job)]
+                site.apply(self.rng.choice([events.ResumeJob] * 3 + [events.Cancel])(chosen))
+
+        if self.rng.random() < 0.8:
+            self._post(step)
+        else:
+            super()._change(caller, targets)
 
 
 class Bursts(Scenario):

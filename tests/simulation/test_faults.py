@@ -8,7 +8,7 @@ from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.sessions import Sessions
 from dibs.store.store import Store
 from dibs.worker.keeper.prefetch import PrefetchQueue
-from tests.simulation.scenario import FAULTS, OUTAGES, Bursts, Scenario, Stream
+from tests.simulation.scenario import FAULTS, OUTAGES, Bursts, Pausing, Scenario, Stream
 from tests.simulation.seeds import seeds
 
 
@@ -48,6 +48,26 @@ def test_bookings_open_on_time_and_a_silent_worker_is_never_shown_as_free(seed):
 @seeds(7)
 def test_a_wide_job_is_not_overtaken_for_ever_whatever_fails(seed):
     assert Stream(seed, OUTAGES).run().broken == []
+
+
+@seeds(0)
+def test_the_promises_hold_through_every_fault_at_any_step_of_a_pause(seed):
+    assert Pausing(seed, FAULTS).run().broken == []
+
+
+@seeds(1, 2)
+def test_a_crash_of_the_server_or_a_worker_at_any_step_of_a_pause_costs_no_attempt(seed):
+    scenario = Pausing(seed, OUTAGES if seed % 2 else ("restart_worker",))
+    scenario.run().nothing_was_lost()
+    assert scenario.checkers.broken == []
+    assert any(host.pauses for host in scenario.hosts)
+
+
+@seeds(3)
+def test_bookings_open_on_time_although_pauses_take_time_and_fail(seed):
+    checkers = Pausing(seed, ()).run()
+    checkers.bookings_opened_on_time()
+    assert checkers.broken == []
 
 
 def test_a_seed_reproduces_its_run():
