@@ -226,6 +226,15 @@ def test_two_released_jobs_do_not_both_resume_into_a_quota_for_one(site):
     assert (site.running(), site.paused()) == ({"many.0"}, {"many.1"})
 
 
+def test_a_pause_cannot_keep_memory_of_the_quota_that_a_booking_counts_on(site):
+    site.worker(cpu=4, mem="8GiB")
+    site.quota("ada", mem="3GiB")
+    site.submit("long", mem="2GiB", time="1h")
+    site.book("booking", "2h", "1h", mem="2GiB")
+    with pytest.raises(BusyError, match="with a booking, what it keeps would exceed ada's quota"):
+        site.pause("long")
+
+
 def test_a_job_whose_pause_fails_runs_on_and_is_not_asked_again(site):
     site.worker(cpu=1, mem="8GiB", gpus=1, gpu_mem="4GiB")
     site.submit("long", gpu=1)

@@ -271,6 +271,15 @@ def test_the_smallest_jobs_that_are_enough_are_paused_and_all_stay_so_until_the_
     assert site.running() == {"large", "short"} and not site.asked
 
 
+def test_the_job_that_an_earmark_waits_for_longest_is_paused_last(site):
+    site.worker(cpu=3)
+    site.submit("last", time="2d", pausable=True)
+    site.submit("earlier", cpu=2, time="1d", pausable=True)
+    site.submit("wide", cpu=3, time="1d", user="bob")
+    submit(site, "short", time="10m")
+    assert site.paused() == {"earlier"}
+
+
 def test_a_job_on_two_workers_is_lent_both(site):
     for name in ("w", "x"):
         site.worker(name, cpu=1)

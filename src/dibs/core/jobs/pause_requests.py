@@ -12,17 +12,19 @@ from dibs.core.events import EventContext, PauseJob, ResumeJob, Target
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement.prefetch import Prefetch
+from dibs.core.queue.fair_share import Share
 from dibs.core.queue.quotas import Quotas
 from dibs.core.queue.ranking import Ranking
 from dibs.core.queue.shares import Shares
-from dibs.core.workers.capacity import lacking
+from dibs.core.workers.capacity import exceeded, lacking
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import ActiveAttempt
 from dibs.model.errors import BusyError, DibsError, InvalidError, NotAllowedError
-from dibs.model.jobs.pauses import Pause, PauseCause, PausePhase, is_given_back
+from dibs.model.jobs.pauses import Pause, PauseCause, PausePhase, is_given_back, while_paused
 from dibs.model.records import display_name
 from dibs.model.resources import GPU, MEM, PEAK
 from dibs.model.states import State
+from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import HOUR, MINUTE
 
 UNCONTESTED_MS = HOUR
@@ -65,10 +67,9 @@ class PauseRequests:
                     pause.cause, pause.for_id = PauseCause.REQUEST, None
                     pause.held_by, pause.binding = event.by, event.binding
                     self._pauses.apply(run)
-            # The tasks before this one may have taken the last RAM. A failed pause would be for good.
-            elif (gpu_bytes := self._ram_for(run, event)) or not run.gpu_bytes:
+            elif not self._refusal(run, event):  # The tasks before this one may have taken the last RAM.
                 self._prefetch.recall(run.worker.host)
-                pause = Pause(PauseCause.REQUEST, self._context.now, gpu_bytes=gpu_bytes)
+                pause = Pause(PauseCause.REQUEST, self._context.now, gpu_bytes=self._ram_for(run, event))
                 pause.held_by, pause.binding = event.by, event.binding
                 self._pauses.begin(run, pause)
 
@@ -109,10 +110,22 @@ class PauseRequests:
             where = f"its lease or booking, {run.attempt.claim}," if run.worker.parent_claim else worker
             where = "its quota" if min(run.worker.free.get(name, 0) for name in (MEM, PEAK)) > 0 else where
             return BusyError(f"{cannot}: {where} has no RAM free for its GPUs' memory")
+        if not (event.binding or run.worker.parent_claim) and (share := self._needed_for_booking(run, event)):
+            return BusyError(f"{cannot}: with a booking, what it keeps would exceed {share.name}'s quota")
         if not event.binding and (waiting := self._contested_by(run)):
             return BusyError(
                 f"{cannot} again: it has been paused for over an hour, and {waiting} waits for what it keeps"
             )
+        return None
+
+    def _needed_for_booking(self, run: ActiveAttempt, event: PauseJob) -> Share | None:
+        """Returns a quota in which a booking counts on the attempt's end, which a pause would put off."""
+        spec = run.task_range.spec
+        for share in () if spec.preemptible else self._shares.limiting(spec.user, spec.group):
+            if share.bookings:
+                kept = while_paused(run.whole, self._ram_for(run, event))
+                if exceeded(self._shares.left_for(share, self._context.now, NEVER, {run}), kept):
+                    return share
         return None
 
     def _ram_for(self, run: ActiveAttempt, event: PauseJob) -> int:

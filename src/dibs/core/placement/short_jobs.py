@@ -196,11 +196,16 @@ class ShortJobs:
         return loan_from(lenders, stretch=True)
 
     def _harm(self, run: ActiveAttempt, lane: Lane) -> tuple[object, ...]:
-        """Orders lenders: those that are paused, those that delay no earmark, and then the smallest."""
-        now, held = self._context.now, self._earmarks.get(run.worker, ())
+        """Orders lenders: those that are paused, those least likely to delay an earmark, then the smallest.
+
+        Of the attempts that an earmark waits for, the one that must end first has the most time to spare.
+        """
+        now = self._context.now
+        others = [one for one in self._earmarks.get(run.worker, ()) if one.lane is not lane]
         later = now + lane.spec.claim_ms + run.remaining_ms(now)
-        delays = any(run.ends_at <= one.start < later for one in held if one.lane is not lane)
-        return not run.is_paused, delays, _size(run), -run.allowance_ms(now)
+        delays = any(run.ends_at <= one.start < later for one in others)
+        awaited = any(run in one.waits_for for one in others)
+        return not run.is_paused, delays, run.ends_at * awaited, _size(run), -run.allowance_ms(now)
 
     def _may_lend(self, run: ActiveAttempt, lane: Lane) -> bool:
         spec, now, length_ms = run.task_range.spec, self._context.now, lane.spec.claim_ms
