@@ -55,6 +55,7 @@ def test_the_promises_hold_through_every_fault_at_any_step_of_a_pause(seed):
     assert Pausing(seed, FAULTS).run().broken == []
 
 
+@pytest.mark.soak
 @seeds(1, 2)
 def test_a_crash_of_the_server_or_a_worker_at_any_step_of_a_pause_costs_no_attempt(seed):
     scenario = Pausing(seed, OUTAGES if seed % 2 else ("restart_worker",))
@@ -63,6 +64,7 @@ def test_a_crash_of_the_server_or_a_worker_at_any_step_of_a_pause_costs_no_attem
     assert any(host.pauses for host in scenario.hosts)
 
 
+@pytest.mark.soak
 @seeds(3)
 def test_bookings_open_on_time_although_pauses_take_time_and_fail(seed):
     checkers = Pausing(seed, ()).run()

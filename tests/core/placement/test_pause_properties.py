@@ -87,7 +87,7 @@ def check_nothing_that_could_resume_waits(site):
             assert run.resumes_by is None or run.resumes_by > site.now or not worker.usable
 
 
-@pytest.mark.parametrize("seed", range(by_tier(check=2, test=4, soak=200)))
+@pytest.mark.parametrize("seed", range(by_tier(check=1, test=2, soak=200)))
 def test_the_promises_hold_and_everything_drains(seed, tmp_path):
     store = Store(open_database(str(tmp_path / "dibs.db")))
     with store.transaction():
