@@ -20,6 +20,7 @@ from dibs.server.api.principal import Principal
 from dibs.server.api.schemas import Retry
 from dibs.server.claims import site_resources
 from dibs.server.jobs import retry, validate
+from tests.simulation.checkers import held_by
 from tests.simulation.scenario import TIMEOUT_MS, Scenario
 
 GIB = 2**30
@@ -40,6 +41,7 @@ _OPTIONS = (
     *({"grace": "300d"}, {"time": "30d"}, {"time": "8s"}, {"time": "20s"}, {"service": True}, {"nodes": 2}),
     *({"each_worker": True}, {"kind": "urgent"}, {"retries": 9}, {"prepare": "true"}, {"cache": True}),
     *({"at": "+5s"}, {"deadline": "+30s"}, {"notify": "started"}, {"grid": {"a": ["1", "2", "3"]}}),
+    *({"pausable": True}, {"pausable": True}),
     *({"time": "8s", "requeue_on": "timeout"}, {"mem": "1GiB", "mem_up_to": "64GiB"}),
     *(
         {"prepare": FOR_EVER, "prepare_cpu": "1..4"},
@@ -164,6 +166,7 @@ class Greedy(Scenario):
         if not (self._jobs and self._claims):
             return
         target, claim = events.Target(self.rng.choice(self._jobs[-8:])), self.rng.choice(self._claims[-4:])
+        everything = [events.Target(job) for job in self._jobs]
 
         def extend(site):
             live = site.view.claims.get(claim.id)
@@ -193,6 +196,8 @@ class Greedy(Scenario):
             lambda site: site.apply(events.EndClaims([claim.id])),
             lambda site: site.apply(events.EndClaims([claim.id])),
             lambda site: site.apply(events.Cancel([target])),
+            lambda site: site.apply(events.PauseJob(everything, caller.user, accepted=True)),
+            lambda site: site.apply(events.ResumeJob(everything, accepted=True)),
             lambda site: site.apply(events.Requeue([target], continues=True)),
             lambda site: site.apply(events.UpdateJob(target, extra_ms=10**9)),
             lambda site: site.apply(events.UpdateJob(target, needs=Needs(mem=0, gpu=2))),
@@ -239,20 +244,20 @@ class Greedy(Scenario):
         # A booking may open in the moment before the end of the job before it is reported.
         expect(now - (self._over_since or now) < SLACK_MS, f"more than the quota cannot be preempted: {firm}")
         for host in self.hosts if self.timed else ():
-            for key, (_, started_at, _) in (host.processes | host.steps).items():
-                expect(host.clock() - started_at <= 94_000, f"{key} has outlasted max_time and max_grace")
+            for key in host.processes | host.steps:
+                expect(host.ran_ms(key) <= 94_000, f"{key} has outlasted max_time and max_grace")
 
     def _held(self):
         """Returns what the greedy members hold that cannot be preempted, and all that they hold."""
         rows = self.checkers.rows(
-            "SELECT granted, terms.terms, claim FROM attempts a "
+            "SELECT granted, pauses, terms.terms, claim FROM attempts a "
             "JOIN spans s ON s.job = coalesce(heir_job, a.job) "
             "AND s.first = coalesce(heir_position, position) "
             "JOIN terms ON terms.id = s.terms WHERE a.ended_at IS NULL AND started_at IS NOT NULL"
         )
         firm, whole = Counter(), Counter()
-        for granted, spec, claim in rows:
-            grant, spec = dict(json.loads(granted)), json.loads(spec)
+        for granted, pauses, spec, claim in rows:
+            grant, spec = held_by(granted, pauses), json.loads(spec)
             if spec["user"] != "modest":
                 self.checkers.expect(self.rule == "guarantee" or "mem" in grant, "a job has no memory limit")
                 if spec.get("claim"):  # Its booking counts, even if the job's CPUs are not from there.
