@@ -47,7 +47,6 @@ def _arrival(task: Json) -> Arrival:
         limit_ms=task["time_s"] and round(task["time_s"] * SECOND),
         priority=task["priority"],
         preemptible=task["preemptible"],
-        pausable=task.get("pausable", False),
     )
     queued_at = round(datetime.fromisoformat(task["queued_at"]).timestamp() * SECOND)
     return Arrival(task["id"], queued_at, max(1, round(task["run_s"] * SECOND)), spec)

@@ -1,4 +1,4 @@
-"""The record of an attempt's pauses, and what a paused attempt holds.
+"""What is stored of an attempt's pauses, and what a paused attempt holds.
 
     running -> pausing -> paused -> resuming -> running
                   '-----------------------------^  if the pause fails
