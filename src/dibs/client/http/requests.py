@@ -325,6 +325,13 @@ def upload_file(
     return ApiRequest("PUT", f"/files/{digest}", {"job": job}, upload=(size, blocks))
 
 
+def upload_small_files(contents: Iterable[bytes], job: int) -> ApiRequest[answers.CountJson]:
+    from base64 import b64encode
+
+    body = {"contents": [b64encode(content).decode() for content in contents]}
+    return ApiRequest("POST", "/files/small", {"job": job}, body, repeatable=True)
+
+
 def download_file(digest: str) -> ApiRequest[bytes]:
     return ApiRequest("GET", f"/files/{digest}")
 

@@ -2,7 +2,6 @@
 
 import os
 import threading
-from base64 import b64encode
 from collections.abc import Callable
 from functools import partial
 from hashlib import sha256
@@ -84,9 +83,7 @@ class FileTransfer:
     ) -> str:
         """Sends files and their tree in one request, which costs less than asking which are missing."""
         contents = [Path(self.cache.path(entry.digest)).read_bytes() for entry in entries if entry.digest]
-        contents.append(tree := file_trees.encode(entries))
-        body = {"contents": [b64encode(content).decode() for content in contents]}
-        request = requests.ApiRequest[object]("POST", "/files/small", {"job": job}, body, repeatable=True)
+        request = requests.upload_small_files([tree := file_trees.encode(entries), *contents], job)
         retry(lambda: self._connection.call(request), stop, hurry)
         return sha256(tree).hexdigest()
 

@@ -314,3 +314,19 @@ def test_users_share_a_run_only_under_share_cache(fleet, open_folder, monkeypatc
             client.read(result.stdout_digest) + client.read(result.output_files[0].digest) == b"said\ndone\n"
         )
     assert (runs(), eve.result(digest) is not None) == (2 - sharing, sharing)
+
+
+def test_large_outputs_and_logs_arrive_whole(client):
+    result = run(client, "seq 300000 | tee out", output_paths=["out"]).result
+    assert result.stdout_digest == result.output_files[0].digest
+    assert client.read(result.stdout_digest).split() == [b"%d" % n for n in range(1, 300_001)]
+
+
+@pytest.mark.soak
+def test_a_log_says_where_it_was_cut(cold):
+    cold.dibs("config", "set", "max_log_size", "4KiB")
+    client = BuildClient.of(cold.start(*FLAGS))
+    printed = client.read(run(client, "seq 100000").result.stdout_digest)
+    assert (
+        printed.startswith(b"1\n2\n") and printed.endswith(b"100000\n") and b"max_log_size has cut" in printed
+    )
