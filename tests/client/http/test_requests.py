@@ -42,6 +42,7 @@ SAMPLES = {name: [{}] for name in DICTS} | {
     "action": get_args(requests.JobAction),
     "keys": [b"q"],
     "block": [b"q"],
+    "contents": [[b"q"]],
 }
 
 
