@@ -15,8 +15,9 @@ from dibs.model.jobs.program import Program
 from dibs.model.jobs.spec import JobSpec, ProcessOptions
 from dibs.model.protocol.peer_messages import RemoteAttempt
 from dibs.model.protocol.worker_messages import Files, Start
-from dibs.model.records import SchedulingSpec
-from dibs.model.resources import Needs
+from dibs.model.records import Claim, SchedulingSpec
+from dibs.model.resources import Needs, Shape
+from dibs.model.states import ClaimState, Kind
 from dibs.server.files.result_cache import IN_FIRST_PARTS
 from dibs.server.peers.inbound.jobs import job_spec
 
@@ -93,8 +94,9 @@ def test_every_option_that_is_to_be_sent_to_peers_arrives():
     sent = RemoteAttempt(
         ["a"], {"A": "a"}, {}, needs, files, grace_ms=1, stdin="a", warning=("INT", 1), **process
     )
+    booking = Claim(1, Kind.BOOKING, "ada", Shape(()), ClaimState.ACTIVE, 0)
     # A spec is encoded without the fields that have their defaults.
-    arrived = set(msgpack.decode(msgpack.encode(job_spec(sent, booking=1, limit_ms=1))))
+    arrived = set(msgpack.decode(msgpack.encode(job_spec(sent, booking, limit_ms=1))))
     in_the_command_or_snapshot = {
         "launcher",
         "shell",

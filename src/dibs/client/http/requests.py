@@ -166,9 +166,13 @@ def why(job_id: str) -> ApiRequest[answers.WhyJson]:
 
 
 def jobs(
-    ended_too: bool, state: str | Iterable[str] | None, user: str | None, worker: str | None
+    ended_too: bool,
+    state: str | Iterable[str] | None,
+    user: str | None,
+    worker: str | None,
+    page_size: int | None = None,
 ) -> ApiRequest[answers.JobPageJson]:
-    query = {"all": ended_too and "true", "state": state, "user": user, "worker": worker}
+    query = {"all": ended_too and "true", "state": state, "user": user, "worker": worker, "limit": page_size}
     return ApiRequest("GET", "/jobs", query)
 
 

@@ -122,17 +122,17 @@ async def wait_at_sites(context: RequestContext, data: LeaseWait) -> Stream:
     return streams.respond(lines())
 
 
-async def _wait_in_queue(context: RequestContext, lease: Claim) -> leases.Taken:
+async def _wait_in_queue(context: RequestContext, lease: Claim) -> leases.TakenLease:
     """Renews a lease until it has stopped waiting, or the server stops."""
     commit_loop = context.commit_loop
     with commit_loop.watchers.watch([lease.id]) as watch:
         while _view(context, str(lease.id)).state is ClaimState.WAITING and not commit_loop.watchers.closing:
             if not await watch.changes(lease.ttl_ms / 3000):
                 await commit_loop.transact(lambda: commit_loop.apply(Renew(lease.id)))
-    return leases.Taken(lease.id, [])
+    return leases.TakenLease(lease.id, [])
 
 
-def _last_line(context: RequestContext, taken: leases.Taken) -> bytes:
+def _last_line(context: RequestContext, taken: leases.TakenLease) -> bytes:
     view = _view(context, str(taken.lease), taken.warnings)
     return b"" if view.state is ClaimState.WAITING else json.encode(view) + b"\n" + streams.END
 

@@ -88,8 +88,7 @@ def unknown_users(connection: Connection, names: Iterable[str]) -> list[str]:
     """Picks the names that are neither accounts of this machine nor owners of a job at the site."""
 
     def has_jobs(name: str) -> bool:
-        request = requests.jobs(True, None, name, None)
-        return any(connection.list_jobs(request._replace(query={**(request.query or {}), "limit": 1})))
+        return any(connection.list_jobs(requests.jobs(True, None, name, None, page_size=1)))
 
     return [name for name in sorted(names) if not (name.isdigit() or account_of(name) or has_jobs(name))]
 

@@ -30,7 +30,7 @@ _UNRANKED: Rank = (True, 1, True, 0, True)
 _ASK_EVERY_S = 2.0
 
 
-class Taken(NamedTuple):
+class TakenLease(NamedTuple):
     lease: int
     warnings: list[str]
 
@@ -90,29 +90,29 @@ async def _from_peer(context: RequestContext, site: str, request: ListOffers) ->
     return SiteOffers(site, found, None if found else cause, never=reply.never)
 
 
-async def take(context: RequestContext, spec: NewLease) -> Taken:
+async def take(context: RequestContext, spec: NewLease) -> TakenLease:
     """Leases the best offer at the sites of a request. With `wait`, may queue at this site instead."""
     spec = _at_site_of_offer(context, spec)
     if not planner.others(context, spec.site):
-        return Taken(await take_here(context, spec), [])
+        return TakenLease(await take_here(context, spec), [])
     taken, answers = await _take_best(context, spec, spec.site)
     if not taken and spec.wait and context.commit_loop.name in spec.site:
         with suppress(InvalidError):  # This site could never hold the lease, but a peer may.
             taken = await take_here(context, spec)
     if taken:
-        return Taken(taken, _left_out(answers))
+        return TakenLease(taken, _left_out(answers))
     if spec.wait:
         _refuse_endless_wait(answers)
     raise BusyError(_obstacles(answers), "use --wait, or book the next free time with dibs book add --asap")
 
 
-async def take_when_offered(context: RequestContext, spec: NewLease, queued: bool) -> Taken:
+async def take_when_offered(context: RequestContext, spec: NewLease, queued: bool) -> TakenLease:
     """Keeps asking the peers of a request, and leases the best of the first offers. A peer has no queue."""
     spec = _at_site_of_offer(context, spec)
     while not context.commit_loop.watchers.closing:
         taken, answers = await _take_best(context, spec, planner.others(context, spec.site))
         if taken:
-            return Taken(taken, _left_out(answers))
+            return TakenLease(taken, _left_out(answers))
         if not queued:
             _refuse_endless_wait(answers)
         await asyncio.sleep(_ASK_EVERY_S)

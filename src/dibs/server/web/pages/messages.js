@@ -14,6 +14,7 @@ const PHRASES = [
   [/^(Ask an admin to release it) with: .*/, "$1"],
   [/^dibs retry (\S+) revives both/, "retry job $1, which revives both"],
   [/^Submitted with --preemptible,/, "If it were preemptible,"],
+  [/^--pausable and --nodes cannot be used together/, "A job that needs several workers cannot be pausable"],
   [/^With --preemptible, or a --time of/, "If it were preemptible, or had a time limit of"],
   [/^With a --time that/, "With a time limit that"],
   [/^With --(cpu|mem|disk) (\S+)/, (_, name, amount) => `With ${NAMES[name]} lowered to ${amount}`],
