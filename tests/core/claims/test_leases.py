@@ -49,6 +49,17 @@ def test_fill_takes_what_would_be_left_unusable(site):
     assert dict(site.claims["l"].grant)["mem"] == 8 << 30
 
 
+@pytest.mark.parametrize("waits", [False, True])
+def test_fill_leaves_the_memory_for_the_cpus_that_a_quota_keeps_from_the_lease(site, waits):
+    site.worker(cpu=4, mem="8GiB")
+    site.quota("ada", cpu=3)
+    if waits:
+        site.lease("earlier", cpu=3, ttl="1m", user="ada")
+    site.lease("l", cpu=3, mem="1GiB", fill=True, wait=waits, ttl="1h", user="ada")
+    site.advance("2m")
+    assert dict(site.claims["l"].grant)["mem"] == 1 << 30
+
+
 def test_jobs_share_the_lease_and_nobody_else_does(site):
     site.worker(cpu=2, gpus=2)
     site.lease("l", cpu=2, device=1)

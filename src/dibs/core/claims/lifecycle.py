@@ -182,7 +182,7 @@ class Claims:
     ) -> None:
         lease = self.live[lane.head.job]
         if lease.fill:
-            grant = filled(grant, capacity)
+            grant = filled(grant, worker.free, capacity)
         self._queue.moved(lane)
         self._queue.remove(self.waiting.pop(lease.id))
         self.grant(lease, worker, grant, yields)

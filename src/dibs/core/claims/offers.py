@@ -50,7 +50,7 @@ def offers(
             if worker.paused:
                 capacity = beside_paused(worker, capacity, spec.claim_ms, now)
             if grant := worker.fit(spec.shape, capacity):
-                grant = filled(grant, capacity) if fill else grant
+                grant = filled(grant, worker.free, capacity) if fill else grant
                 until = now + spec.claim_ms
                 if yields := length_ms < spec.claim_ms:
                     places = fleet.places(worker, grant)
@@ -74,13 +74,14 @@ def _rank(worker: WorkerState, capacity: Capacity, grant: Amounts, yields: bool,
     return not covers, -worker.preference_score(shape), idle_gpus, distance, yields
 
 
-def filled(grant: Amounts, capacity: Capacity) -> Amounts:
-    """Grows a grant that takes all the free CPU or all the free memory, so that it takes both.
+def filled(grant: Amounts, free: Capacity, capacity: Capacity) -> Amounts:
+    """Grows a grant that takes all of a worker's `free` CPU or memory, so that it takes both.
 
-    Memory is of no use to others with no CPU left, nor CPU with no memory.
+    Memory is of no use to others with no CPU left, nor CPU with no memory. `capacity` is the most that the
+    lease may take, which a quota can make less than is free.
     """
     granted = dict(grant)
-    if MEM in capacity and (granted[CPU] == capacity[CPU] or granted.get(MEM) == capacity[MEM]):
+    if MEM in capacity and (granted[CPU] == free[CPU] or granted.get(MEM) == free[MEM]):
         granted |= {name: capacity[name] for name in (CPU, MEM) if capacity[name] > 0}
         if MEM in granted and PEAK in capacity:
             granted[MEM] = min(granted[MEM], capacity[PEAK])
