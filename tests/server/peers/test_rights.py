@@ -193,5 +193,7 @@ def test_a_site_is_introduced_only_while_both_it_and_the_introducer_are_willing(
     assert introduced() == []
     sites.b.dibs("config", "set", "introduce", "a, c, nobody")
     assert introduced() == [("c", "<Cy> cy@example.org", ["b"], "c")]
+    (to_a, to_c) = sites.b.dibs("peer", "ls").stdout.splitlines()[1:]
+    assert "until its admin sets introduce_as" in to_a and "introduced to the sites" in to_c
     sites.c.dibs("config", "unset", "introduce_as")
     assert introduced() == []

@@ -320,6 +320,26 @@ def test_a_booking_at_a_peer_is_dragged_there_and_goes_whole_only_if_asked(lab, 
 
 
 @pytest.mark.soak
+def test_a_lease_at_a_peer_is_drawn_on_the_peers_track_and_released_there(lab, fleet, visit):
+    other = fleet.server(
+        "--name", "far", "--cpu", "2", "--gpu-ids", "7", "--shared", "--no-isolation", worker=True
+    )
+    lab.leader.dibs("peer", "add", "far", "--join", fleet.token("peer"))
+    lease = lab.ada.json("lease", "take", "--site", "far", "--gpu", "1", "--ttl", "1h", "--name", "away")
+    page = visit(lab.ada)
+    track = page.get_by_role("group", name=lease["worker"])
+    expect(track).to_contain_text(re.compile("peerGPU 7.*adaaway"))
+    track.locator("[data-kind=lease]").click()
+    expect(page.get_by_role("dialog")).to_contain_text(lease["worker"])
+    press(page, "Release the lease")
+    expect(page.get_by_role("dialog")).to_contain_text(f"Release lease {lease['id']}?")
+    press(page, "Release the lease")
+    expect(page.locator("#toast")).to_contain_text(f"Released lease {lease['id']}.")
+    assert other.json("lease", "ls") == []
+    lab.leader.dibs("peer", "remove", "far")
+
+
+@pytest.mark.soak
 def test_leases_are_released_and_downtime_is_edited_and_a_late_cancel_says_so(lab, visit):
     page = visit(lab.admin, "?span=12h")
     with pytest.raises(LeaseLostError, match="released"), lab.ada.client.lease(gpu=1) as lease:

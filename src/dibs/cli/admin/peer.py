@@ -23,6 +23,11 @@ T = TypeVar("T", "OfferJson", "LeaseJson", "IntroducedSiteJson")
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_INTRODUCED: dict[bool | None, str] = {
+    True: "introduced to the sites that borrow here",
+    False: "not introduced until its admin sets introduce_as",
+}
+
 site_option = click.option(
     "--site",
     metavar="NAME",
@@ -149,9 +154,14 @@ def discover(as_json: bool) -> int:
         output.as_json(sites)
     elif sites:
         rows = ((one["name"], ", ".join(one["introduced_by"]), one["peer"], one["contact"]) for one in sites)
-        output.table(("SITE", "INTRODUCED BY", "PEER", "CONTACT"), rows)
+        output.table(("SITE", "INTRODUCED BY", "CONNECTED AS", "CONTACT"), rows)
+        if not all(one["peer"] for one in sites):
+            output.note("note: to connect to a site, ask its contact for a token from dibs peer invite")
     elif not partial:
         output.note("No peer introduces a site.")
+        output.note(
+            "hint: a site is listed once it has set introduce_as, and your peer names it in introduce"
+        )
     return int(partial)
 
 
@@ -187,7 +197,7 @@ def _row(one: PeerJson) -> tuple[object, ...]:
         age,
         one["watchers"],
         one.get("borrows_as"),
-        one["status"] or skew,
+        one["status"] or "; ".join(filter(None, (skew, _INTRODUCED.get(one.get("introduced"))))) or None,
     )
 
 

@@ -671,6 +671,7 @@ class PeerJson(TypedDict):
     workers: int | None
     watchers: int
     borrows_as: str | None
+    introduced: bool | None
     notes: list[str]
 
 

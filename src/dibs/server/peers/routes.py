@@ -45,8 +45,9 @@ async def _view(context: RequestContext, contact: Contact) -> PeerView:
     connection, copy, status, refused = contact.connection, contact.copy, None, False
     peer, tokens = context.leader.peers.stored(connection.name), context.process.token_cache
     lent = tokens.tokens.get((peer and peer.lent) or "")
+    willing = False
     try:
-        await connection.ask(peer_messages.Ping(), peer_messages.Pong)
+        willing = bool((await connection.ask(peer_messages.Ping(), peer_messages.Pong)).contact)
     except DibsError as error:
         status, refused = error.message, isinstance(error, NotAllowedError) or connection.revoked
     return PeerView(
@@ -62,6 +63,7 @@ async def _view(context: RequestContext, contact: Contact) -> PeerView:
         workers=copy.version and len(copy.pages),
         watchers=copy.watchers,
         borrows_as=lent.user if lent and tokens.holds(lent) else None,
+        introduced=willing if connection.name in context.commit_loop.settings.introduce else None,
     )
 
 

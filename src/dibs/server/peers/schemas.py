@@ -59,6 +59,8 @@ class PeerView(Struct, kw_only=True):
     watchers: int
     borrows_as: str | None
     """The user as whom the peer borrows here, if it has a valid token by way of an invitation."""
+    introduced: bool | None
+    """Whether the peer is willing to be introduced. It is null unless `introduce` names the peer."""
     notes: list[str] = field(default_factory=list)
     """Advice for the admin who has just added the peer."""
 
