@@ -242,3 +242,19 @@ def test_a_job_continues_on_a_released_worker_which_is_sent_no_initializer(relea
         assert pool.submit(lambda: 3).result() == 3
     with server.client.executor(initializer=print) as pool:
         assert "does not know an executor's initializer" in str(pool.submit(abs, 1).exception())
+
+
+@pytest.mark.soak
+def test_neither_a_released_worker_nor_its_keeper_is_told_to_pause(released, fleet):
+    server, code = fleet.server(), releases.Installation("code", released[1])
+    worker = fleet.worker("old", **code.env)
+    job = submit(server, "job")
+    pid_in("job.pid")
+    assert "too old to pause" in server.dibs("pause", job, status=2).stderr
+    code.upgrade()
+    worker.dibs("worker", "start")
+    until(lambda: server.client.workers()[0]["version"] == dibs.__version__)
+    assert "started by dibs 0.1.0" in server.dibs("pause", job, status=2).stderr
+    Path("job").touch()
+    server.dibs("wait", job)
+    assert_each_ran_once(server, 1)

@@ -298,3 +298,16 @@ def test_a_mistyped_user_is_named(shared, command, capsys, monkeypatch):
     with patch.dict(os.environ, shared.env):
         assert run("squeue", ["-h", "-u", f"rot,{owner}"]) == 0
     assert capsys.readouterr().err == "squeue: error: Invalid user: rot\n"
+
+
+@pytest.mark.soak
+def test_a_paused_task_is_suspended(site, command):
+    job = site.sh("touch {}.up; sleep 300", array="0-1")
+    until(lambda: Path("0.up").exists() and Path("1.up").exists())
+    command(site, f"scontrol suspend {job.id}_0")
+    assert sorted(command(site, "squeue -h -o %i:%t").split()) == [f"{job.id}_0:S", f"{job.id}_1:R"]
+    assert command(site, "sacct -nXP -s S -o State") == "SUSPENDED\n"
+    command(site, f"scancel -t RUNNING {job.id}")
+    until(lambda: command(site, "squeue -h -o %T") == "SUSPENDED\n")
+    command(site, f"scontrol resume {job.id}")
+    assert command(site, "squeue -h -o %T") == "RUNNING\n"

@@ -1,6 +1,8 @@
 """The three ways in which a job runs, with real accounts."""
 
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +10,7 @@ from tests.support.fleet import Fleet, worker_pid
 from tests.support.live_site import alive, gate, kill, pid_in, until
 from tests.support.namespaces import Accounts
 from tests.support.nvml import FakeNvml
+from tests.support.pauses import is_stopped, pause_and_resume
 from tests.support.requirements import program
 
 
@@ -204,3 +207,26 @@ def test_input_reaches_a_job_and_its_log_file_has_only_the_jobs_rights(lab, way)
     (lab.common / "link").symlink_to(secret)
     assert "cannot write the log file" in sh(ada, "echo x", "--log-file", "link", status=125).stderr
     assert secret.read_text() == "secret"
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("account", ["root", "svc"])
+def test_a_job_under_its_submitters_account_is_paused(lab, account):
+    lab.worker("w", site=lab.account(account, logs_in=False))
+    ada = lab.account("ada")
+    if account != "root":
+        ada.dibs("worker", "attach")
+    job = ada.submit("--shell", "echo $$ > pid; sleep 300")
+    pause_and_resume(ada, job, pid_in(lab.common / "pid"))
+
+
+@pytest.mark.soak
+def test_a_job_with_a_process_that_its_worker_may_not_signal_runs_on(lab):
+    (ada := lab.account("ada", logs_in=False)).start("--cpu", "1")
+    (setuid := Path(shutil.copy(program("setpriv"), lab.common / "as-root"))).chmod(0o4755)
+    job = ada.submit(
+        "--shell", f"{setuid} --reuid 0 sh -c 'echo $$ > root; exec sleep 300' & echo $$ > pid; wait"
+    )
+    pids = [pid_in(lab.common / name) for name in ("root", "pid")]
+    assert "is another account's" in ada.dibs("pause", job, status=2).stderr
+    assert not any(map(is_stopped, pids))

@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 import time
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -12,7 +12,8 @@ import pytest
 import dibs
 from tests.support.functions import gated
 from tests.support.live_site import alive, gate, kill, pid_in, until
-from tests.support.pauses import is_stopped, pause_and_resume
+from tests.support.pauses import await_phase, is_stopped, pause_and_resume
+from tests.support.terminal import Terminal
 
 
 def start(site, name="job", **options):
@@ -151,3 +152,37 @@ def test_a_paused_job_can_be_cancelled_and_leaves_no_stopped_process_if_its_keep
     kill(*site.processes("worker.keeper"))
     assert job.wait().reason == "lost" and not any(map(alive, pids))
     assert site.client.workers()[0]["free"]["cpu"] == 2
+
+
+def test_a_pausable_job_yields_to_a_short_job_and_comes_back(shared):
+    job, pid = start(shared, cpu=8, time="1d", pausable=True)
+    short = shared.sh(f"touch began; {gate('short')}", time="10m")
+    until(Path("began").exists)
+    pause = job.refresh().info["pause"]
+    assert is_stopped(pid) and (pause["cause"], pause["made_way_for"]) == ("short-job", short.id)
+    assert datetime.fromisoformat(pause["resumes_by"]) < datetime.now(UTC) + timedelta(minutes=12)
+    assert bars(shared, job) == [("ran", True, True), ("paused", False, True), ("resumes", True, True)]
+    Path("short").touch()
+    finish(job)
+
+
+@pytest.mark.soak
+def test_a_pausable_job_yields_to_a_shell_and_to_a_booking_and_comes_back(site):
+    job, pid = start(site, cpu=2, pausable=True, time="1d", grace="1s")
+    terminal = Terminal(site)
+    try:
+        terminal.type(f"dibs shell --cpu 1 --time 10m -- sh -c 'echo in$((1+1)); {gate('leave')}'")
+        terminal.expect("in2")
+        assert is_stopped(pid)
+        Path("leave").touch()
+        await_phase(job, None)
+    finally:
+        terminal.close()
+    opens = datetime.now(UTC) + timedelta(seconds=8)
+    site.dibs("book", "add", "--cpu", "2", "--at", opens.isoformat(), "--for", "1h")
+    booking = site.client.bookings()[0]
+    inside = site.sh(f"grep State /proc/{pid}/status", booking=booking.id, cpu=2).wait(60)
+    assert "stopped" in inside.logs() and await_phase(job, "paused")["cause"] == "booking"
+    assert datetime.fromisoformat(inside.info["started_at"]) < opens + timedelta(seconds=2)
+    booking.cancel()
+    finish(job)

@@ -1,5 +1,7 @@
 """An action happens once, to the thing that was clicked, and reports what came of it."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -97,3 +99,22 @@ def test_a_button_that_has_just_taken_the_place_of_another_does_nothing(lab, vis
     (new,) = failed_jobs(lab, "moving", 1)
     expect(page.locator("#toast")).to_contain_text("nothing was done")
     assert not {old.id, new.id} & set(events(lab, "job.retry"))
+
+
+@pytest.mark.soak
+def test_a_job_is_paused_and_resumed_from_its_page_and_the_timeline_draws_the_pause(lab, visit):
+    job = lab.ada.sh("sleep 300", name="long")
+    page = visit(lab.ada, f"jobs/{job.id}")
+    page.get_by_role("button", name=f"Pause job {job.id}").click()
+    expect(page.locator("h1 .badge")).to_have_text("paused")
+    expect(page.locator("section.callout")).to_contain_text("It is paused by ada.")
+    expect(page.locator("main")).not_to_contain_text("dibs resume")
+    check_accessible(page)
+    page.get_by_role("link", name="Timeline").click()
+    expect(page.locator('button.bar[data-state="paused"]')).to_have_attribute(
+        "title", re.compile("no planned end")
+    )
+    page.get_by_role("link", name="Jobs").click()
+    page.get_by_role("button", name=f"Resume job {job.id}").click()
+    expect(page.get_by_role("button", name=f"Pause job {job.id}")).to_be_visible()
+    assert job.refresh().info["pause"] is None

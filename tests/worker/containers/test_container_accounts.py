@@ -14,6 +14,7 @@ from tests.support.fleet import Fleet
 from tests.support.live_site import kill, until
 from tests.support.namespaces import Accounts
 from tests.support.nvml import FakeNvml
+from tests.support.pauses import pause_and_resume
 from tests.support.requirements import program
 from tests.support.tunnels import ask
 
@@ -303,3 +304,31 @@ def test_the_containers_of_a_step_are_killed_with_it_and_have_their_grace(rootle
     killed, refused, _, *saved = rootless.dibs("logs", "-f", job).stdout.splitlines()
     assert killed == "137" and "does not support the image 'tools.sqsh'" in refused
     assert saved[:2] == ["up", "in the image"] and rootless.podman("ps", "-aq") == ""
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("engine", "image"), [("rootless", IMAGE), ("apptainer", "my tools.sif")])
+def test_the_processes_in_a_container_are_paused(request, common, engine, image):
+    site = request.getfixturevalue(engine)
+    job = site.submit(
+        "--image", image, "--shell", "touch up; sleep 4711 & while [ -e up ]; do sleep 0.05; done"
+    )
+    pids = until(
+        lambda: [
+            one.pid for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"] == ["sleep", "4711"]
+        ]
+    )
+    pause_and_resume(site, job, *pids)
+    (common / "up").unlink()
+    site.dibs("wait", job)
+
+
+@pytest.mark.soak
+def test_a_docker_job_is_paused_by_its_containers_processes(docker):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as container:
+        docker.pid = container.pid
+        job = docker.ada.submit("--image", IMAGE, "wait")
+        until(lambda: docker.ada.dibs("logs", job).stdout)
+        pause_and_resume(docker.ada, job, container.pid)
+    docker.ada.dibs("cancel", job)
+    docker.ada.dibs("wait", job, status=1)

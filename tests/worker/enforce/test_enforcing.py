@@ -212,3 +212,19 @@ def test_a_command_of_dibs_exec_has_the_jobs_cpu_and_fence_and_may_debug_the_job
     script = f"{SHOW_CPUS}; echo $OMP_NUM_THREADS; readlink /proc/{pid}/exe > /dev/null && {SHOW_FILES}"
     assert job.exec(script, shell=True).stdout.decode().split() == [str(CPUS[1]), "1", "nvidia1"]
     end(entered=job)
+
+
+@pytest.mark.soak
+def test_a_paused_job_gives_its_cpu_back_and_resumes_on_one_that_is_free(site):
+    (first, first_pid), (second, second_pid) = hold(site, "first"), hold(site, "second")
+    lent, other = os.sched_getaffinity(first_pid), os.sched_getaffinity(second_pid)
+    first.pause()
+    third, third_pid = hold(site, "third")
+    assert os.sched_getaffinity(third_pid) == lent
+    end(second=second)
+    first.resume()
+    assert os.sched_getaffinity(first_pid) == other
+    kill(site.worker_pid)
+    end(third=third)
+    assert output(site, SHOW_CPUS) == [str(min(lent))]
+    end(first=first)

@@ -59,7 +59,7 @@ class GpuCheckpoint:
                 yield _ASK_AGAIN_MS
 
     def has_room(self) -> Steps[bool]:
-        """Whether NVML shows room for the memory. A restore that lacks room can never be tried again."""
+        """Whether NVML shows enough free memory. A restore that lacks it can never be tried again."""
         with suppress(PauseError):
             for uuid, sizes in self._sizes.items():
                 if sizes and (yield from self._driver.call("usage", uuid))[0] < sum(sizes.values()):
