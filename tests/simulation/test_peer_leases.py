@@ -120,3 +120,14 @@ def test_a_peer_cannot_stretch_its_lease_as_if_it_were_a_booking():
         )
     holder.world.run(10)
     assert [claim.end for claim in b.claims().values()] == [end]
+
+
+@pytest.mark.parametrize("granted_here", [False, True])
+def test_a_lease_that_nobody_waits_for_any_more_ends_at_once_at_both_sites(granted_here):
+    holder = Holder()
+    holder.ask()
+    holder.world.run(500, until=(holder.a if granted_here else holder.b).claims)
+    assert bool(holder.a.claims()) == granted_here and holder.b.claims()
+    holder.a.post(lambda: holder.a.coordinator.abandon("j", "unwanted"))
+    holder.world.run(2000)
+    assert not holder.a.claims() and not holder.b.claims()
