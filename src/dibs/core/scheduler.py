@@ -203,7 +203,7 @@ class Scheduler:
         self._serve_claims(may_yield=False)
         self._placement.decide()
         if self.fleet.pools.divisions and self.fleet.preemptible:
-            reclaim_pools(self.fleet.pools, self.shares, self.runs)
+            reclaim_pools(self.fleet.pools, self.runs, self.context.now)
         if self.runs.pauses.workers:
             self.ways_back.resume(pausable_too=True)
         self._serve_claims(may_yield=True)

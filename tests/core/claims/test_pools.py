@@ -162,9 +162,147 @@ def test_bookings_leave_a_waiting_job_its_turn(site):
     site.submit("waits", resource=TWO, time="2h", user="bob")
     refusal = site.check("1h", "1h", resource=ONE, alone=True)
     assert site.named(refusal.earmarked) == ["waits"]
-    assert site.book("next", "0s", "1h", resource=ONE, alone=True, asap=True).start == site.now + ms("3h")
-    site.pass_time("1h")
+    assert site.book("next", "0s", "1h", resource=ONE, alone=True, asap=True).start == site.now + ms("3h1m")
+    site.advance("1h1s")  # No tick comes in the very instant in which it is due.
     assert site.running() == {"waits"}
+
+
+def test_a_lease_leaves_a_waiting_job_its_turn(site):
+    site.submit("holds", resource=ONE, time="1h")
+    site.submit("wide", resource=TWO, user="bob")
+    assert not site.offers(resource=ONE)
+    with pytest.raises(BusyError, match="what is free of licence is set aside for job 2"):
+        site.lease("refused", resource=ONE, user="eve")
+    site.lease("disk", resource={"scratch": "1T"}, user="eve")
+    site.lease("urgent", resource=ONE, user="eve", priority=1)
+    assert site.claims["urgent"].state is ClaimState.ACTIVE
+
+
+@pytest.mark.parametrize("options", [{}, {"nodes": 2}, {"pausable": True}])
+def test_a_job_that_needs_busy_cpus_and_a_pool_gets_both_between_bookings(site, options):
+    site.submit("first", tasks=2, cpu=4, time="90m")
+    site.book("one", "0s", "1h", resource=TWO, alone=True)
+    site.book("two", "2h", "1h", resource=TWO, alone=True)
+    site.book("three", "4h30m", "1h", resource=TWO, alone=True)
+    site.submit("waits", cpu=4, resource=ONE, time="1h", user="bob", **options)
+    site.submit("others", tasks=20, cpu=4, time="80m", priority=-1)
+    assert not site.check("3h30m", "10m", resource=TWO, alone=True).booking
+    site.pass_time("90m")
+    assert site.running() == {"others.0", "others.1"}
+    site.pass_time("90m")
+    assert site.state("waits") is State.RUNNING
+
+
+def test_new_bookings_and_jobs_cannot_take_turns_at_keeping_a_job_waiting(site):
+    site.submit("others", tasks=100, cpu=4, time="1h")
+    site.submit("waits", cpu=4, resource=ONE, time="30m", user="bob")
+    for turn in range(4):
+        site.book(f"b{turn}", "0s", "50m", resource=TWO, alone=True, asap=True)
+        site.pass_time("10m")
+        site.finish(*(name for name in site.running() if name.startswith("others")))
+        site.pass_time("40m")
+        if "waits" in site.started:
+            break
+    assert turn == 0
+
+
+def test_the_gap_in_which_a_job_will_have_its_cpus_is_kept_from_other_jobs(site):
+    site.submit("first", cpu=4, time="2h", require=["name=a"])
+    site.book("held", "2h", "9h", resource=ONE, alone=True)
+    site.submit("waits", cpu=4, resource=ONE, time="1h", user="bob", require=["name=a"])
+    site.submit("long", resource=ONE, time="5h", priority=-1)
+    site.submit("short", resource=ONE, time="1h", priority=-1)
+    assert site.running() == {"first", "short"}
+    site.pass_time("2h")
+    assert site.running() == {"waits"}
+
+
+def test_no_cpu_is_kept_idle_for_a_job_that_waits_for_the_last_booking_to_pass(site):
+    site.book("held", "0s", "7d", resource=TWO, alone=True)
+    site.submit("waits", cpu=4, resource=ONE, user="bob")
+    site.submit("others", tasks=2, cpu=4, priority=-1)
+    assert site.running() == {"others.0", "others.1"}
+
+
+def test_a_paused_job_keeps_its_part_of_a_pool(site):
+    site.submit("job", cpu=4, resource=TWO, time="9h")
+    site.pause("job")
+    site.submit("waits", resource=ONE, user="bob")
+    assert site.view.pools_free["licence"] == 0 and site.why("waits").blocked_by == ["job"]
+    assert site.named(site.check("20h", "1h", resource=ONE, alone=True).in_the_way) == ["job", "waits"]
+    site.pass_time("62m")
+    assert site.running() == {"job"} and "job 2 waited for what it kept" in site.notices[0][1]
+
+
+@pytest.mark.parametrize("alone", [True, False])
+@pytest.mark.parametrize("resumed", [True, False])
+def test_a_job_that_a_pause_has_delayed_is_stopped_for_a_booking_of_its_pool(site, alone, resumed):
+    site.submit("job", resource=TWO, time="1h", grace="5m")
+    site.book("held", "70m", "1h", resource=ONE, alone=alone, user="bob")
+    site.pause("job")
+    site.pass_time("30m")
+    if resumed:
+        site.resume("job")
+    site.pass_time("35m")
+    assert site.told_to_stop() == {"job"}
+    site.pass_time("5m")
+    assert site.claims["held"].state is ClaimState.ACTIVE and site.state("job") is State.QUEUED
+
+
+def test_a_pausable_job_is_given_no_gap_in_a_pool_that_it_would_be_stopped_after(site):
+    site.book("held", "1h", "1h", resource=TWO, alone=True)
+    site.submit("job", resource=ONE, time="3h", pausable=True, user="bob")
+    assert site.why("job").short == "kept out by booking 1"
+    assert not site.check("4h", "1h", resource=TWO, alone=True).booking
+    site.pass_time("2h")
+    assert site.running() == {"job"}
+
+
+def test_a_paused_job_ends_with_the_booking_that_it_draws_from(site):
+    site.book("held", "0s", "1h", resource=TWO, alone=True)
+    site.book("next", "1h", "1h", resource=TWO, alone=True, user="bob")
+    site.submit("job", resource=ONE, inside="held", grace="1m")
+    site.pause("job")
+    site.pass_time("1h")
+    assert site.reason("job") is Reason.EXPIRED and site.claims["next"].state is ClaimState.ACTIVE
+
+
+def test_a_prepare_step_is_stopped_for_a_booking_of_its_pool_and_runs_again(site):
+    site.book("held", "1h", "1h", resource=TWO, alone=True)
+    site.submit("job", step={"resource": ONE}, grace="1m", user="bob")
+    site.prepare("job")
+    assert site.in_step() == {"job"} and site.view.pools_free["licence"] == 1
+    site.pass_time("59m")
+    assert site.told_to_stop() == {"job"}
+    site.prepare("job")
+    site.pass_time("1m")
+    assert site.claims["held"].state is ClaimState.ACTIVE and not site.in_step()
+    site.pass_time("1h")
+    site.prepare("job")
+    assert site.in_step() == {"job"}
+    site.prepare("job")
+    assert site.running() == {"job"} and site.view.pools_free["licence"] == 2
+
+
+def test_a_prepare_step_draws_from_the_booking_of_its_job(site):
+    site.book("held", "0s", "1h", resource=ONE, alone=True)
+    with pytest.raises(InvalidError, match="counting its prepare step: it does not fit in booking 1"):
+        site.submit("wide", step={"resource": TWO}, inside="held")
+    site.submit("job", step={"resource": ONE}, resource=ONE, inside="held")
+    site.prepare("job")
+    assert site.in_step() == {"job"} and site.view.pools_free["licence"] == 1
+    site.prepare("job")
+    assert site.running() == {"job"}
+    site.pass_time("1h")
+    assert site.reason("job") is Reason.EXPIRED and site.view.pools_free["licence"] == 2
+
+
+def test_a_prepare_step_that_ran_before_a_booking_does_not_cut_its_command_short(site):
+    site.book("held", "1h", "1h", resource=TWO, alone=True)
+    site.submit("job", step={"resource": ONE}, user="bob")
+    site.prepare("job", "job")
+    site.pass_time("90m")
+    assert site.running() == {"job"} and not site.told_to_stop()
 
 
 def test_short_jobs_use_the_pool_while_a_wide_one_waits_for_a_booking_to_pass(site):
@@ -197,6 +335,23 @@ def test_what_is_held_beyond_a_quota_is_taken_back_for_a_job_that_waits(site):
     assert site.told_to_stop() == {"greedy.1"}
     site.finish("greedy.1")
     assert site.running() == {"greedy.0", "modest.0"} and not site.told_to_stop()
+
+
+def test_a_job_beyond_its_quota_of_cpus_gives_a_pool_back_too(site):
+    site.quota("ada", cpu=1)
+    site.submit("greedy", cpu=2, resource=TWO, preemptible=True)
+    site.submit("modest", resource=ONE, user="bob")
+    assert site.told_to_stop() == {"greedy"}
+
+
+@pytest.mark.parametrize("tasks", [1, 2])
+def test_a_pool_is_taken_back_although_enough_is_free_until_a_booking_opens(site, tasks):
+    site.quota("ada", cpu=1)
+    site.book("held", "1h", "9d", resource=ONE, alone=True, user="eve")
+    site.submit("greedy", tasks=tasks, cpu=2, resource=ONE, preemptible=True, grace="10s")
+    site.submit("modest", resource=ONE, time="2h", user="bob")
+    site.pass_time("10s")
+    assert "modest" in site.running()
 
 
 def test_a_job_that_draws_makes_way_for_a_booking_of_its_worker_and_runs_again(site):

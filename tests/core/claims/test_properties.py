@@ -8,6 +8,7 @@ import pytest
 from dibs.core import events
 from dibs.core.scheduler import Scheduler
 from dibs.model.errors import DibsError
+from dibs.model.jobs.pauses import PausePhase, while_paused
 from dibs.model.protocol.worker_messages import Report
 from dibs.model.records import SITE_POOLS
 from dibs.model.states import ENDED, Kind
@@ -27,7 +28,10 @@ class ClaimStorm(Storm):
         used = Counter()
         held = [claim for claim in self.claims.values() if claim.holds_capacity]
         for holder in (*held, *(attempt for attempt in self.live.values() if attempt.claim is None)):
-            used.update({(holder.worker, name): amount for name, amount in holder.grant})
+            pause = getattr(holder, "pauses", None) and holder.pauses.current
+            paused = pause and pause.phase is PausePhase.PAUSED
+            grant = while_paused(holder.grant, pause.gpu_bytes) if paused else holder.grant
+            used.update({(holder.worker, name): amount for name, amount in grant})
         places = self.core.fleet.workers | {SITE_POOLS: self.core.fleet.pools}
         assert all(amount <= places[w].total[name] for (w, name), amount in used.items())
         return effects
@@ -127,10 +131,32 @@ class PoolStorm(ClaimStorm):
                     resize(self, name, resource=self.pooled())
 
 
+class PausingPoolStorm(PoolStorm):
+    """Its jobs are also paused, by their users and by the scheduler."""
+
+    def options(self):
+        options = super().options()
+        pausable = "nodes" not in options and self.rng.random() < 0.3
+        return options | ({"pausable": True, "time": self.rng.choice(["5h", None])} if pausable else {})
+
+    def step(self):
+        if not self.live or self.rng.random() < 0.7:
+            super().step()
+            return
+        with suppress(DibsError):
+            name = self._name(self.rng.choice(list(self.live)))
+            self.resume(name) if name in self.paused() else self.pause(name)
+
+    def drain(self):
+        self.apply(events.ResumeJob([events.Target(job.id) for job in self.jobs.values()], accepted=True))
+        super().drain()
+
+
 @pytest.mark.parametrize(
     ("storm", "seed"),
     [(ClaimStorm, seed) for seed in range(by_tier(check=5, test=8, soak=60))]
-    + [(PoolStorm, seed) for seed in range(by_tier(check=2, test=3, soak=60))],
+    + [(PoolStorm, seed) for seed in range(by_tier(check=2, test=3, soak=60))]
+    + [(PausingPoolStorm, seed + 1) for seed in range(by_tier(check=1, test=2, soak=60))],
 )
 def test_every_confirmed_booking_opens_on_time_and_nothing_is_overcommitted(storm, seed, tmp_path):
     store = Store(open_database(str(tmp_path / "dibs.db")))

@@ -91,6 +91,7 @@ class Deadlines:
             # started.
             stay_ms = deadline - (run.attempt.started_at or 0)
             pausing = run.pauses_for_bookings and run.supports_pause and not run.worker.parent_claim
+            pausing = pausing and run.worker_deadline < run.pool_deadline  # A pause frees no pool.
             notice_ms = run.pause_ms if pausing else run.task_range.spec.grace_ms
             self._stops.set(run, deadline - min(notice_ms, stay_ms // 2))
         else:

@@ -61,7 +61,8 @@ class Leases:
         lease.shape = self._limits.with_memory(lease.shape, lease.user, lease.group)
         self._admission.check_needs(spec := self._claims.spec(lease))
         _, rest = self._quotas.kept_from(spec)
-        caps = tightest((self._shares.quota_left(spec, now), rest))
+        pooled = {name: left for name, (_, left) in self._fleet.pools.left_by_first_lanes(spec, now).items()}
+        caps = tightest((self._shares.quota_left(spec, now), rest, pooled))
         self._guarantees.refresh()
 
         def caps_on(worker: WorkerState) -> Capacity:
@@ -106,6 +107,9 @@ class Leases:
                 one.id for one in pools.calendar.during(now, now + needed_ms(spec)) if name in dict(one.grant)
             ]
             return f"what is free of {name} is set aside for {self._claims.named(ids)}"
+        for name, (first, left) in pools.left_by_first_lanes(spec, now).items():
+            if exceeded({name: left}, shape.least):
+                return f"what is free of {name} is set aside for {self._claims.named([first.head.job])}"
         if not self._fleet.least_grant(shape):
             return f"no worker that could hold it runs {lease.user}'s jobs"
         for worker in self._fleet.with_capacity(shape):

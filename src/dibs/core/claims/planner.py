@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from dibs.core.claims.calendar import Calendar
 from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.resizing import refit
-from dibs.core.claims.timeline import Timeline, needed_ms
+from dibs.core.claims.timeline import Timeline, needed_ms, needed_of_pools
 from dibs.core.jobs.user_limits import UserLimits
 from dibs.core.placement.earmarks import Earmark, Earmarks
 from dibs.core.queue.fair_share import Period, Share, least_left
@@ -34,9 +34,12 @@ from dibs.model.records import Claim
 from dibs.model.resources import Amounts, Shape, describe, settled
 from dibs.model.states import Kind
 from dibs.model.text.timestamps import NEVER
+from dibs.model.text.units import MINUTE
 
 _MOST_NAMED = 20
 _MOST_STARTS_TRIED = 200
+_LATE_START_MS = MINUTE
+"""What bookings leave a waiting task beyond its length, since no task starts in the very first instant."""
 _TOO_SOON = "the jobs in the way could not be stopped by then, given their grace periods"
 
 
@@ -234,9 +237,8 @@ class Planner:
         for earmark in self._protected(request, worker):
             if worker is self._fleet.pools:
                 spec = earmark.lane.spec
-                period = (
-                    (0, NEVER) if earmark.start == NEVER else (earmark.start, earmark.start + needed_ms(spec))
-                )
+                end = min(NEVER, earmark.start + needed_of_pools(spec) + _LATE_START_MS)
+                period = 0 if earmark.start == NEVER else earmark.start, end
                 timeline.reserve(self._fleet.pools.needed_by(spec), *period)
             elif earmark.start == NEVER:
                 timeline.restrict(earmark.spare)
@@ -280,9 +282,8 @@ class Planner:
     def _pool_earmarks(self) -> list[Earmark]:
         """When the first lane of each pool can have both its part of the pools and its earmarked worker."""
         pools, earmarks = self._fleet.pools, []
-        starts = {one.lane: one.start for held in self._earmarks.values() for one in held}
         for lane in pools.first_lanes():
-            after = max(self._now, starts.get(lane, 0))
+            after = max(self._now, pools.earmarked.get(lane, 0))
             found = after < NEVER and pools.first_gap(lane.spec, pools.timeline(self._now), after)
             earmarks.append(Earmark(lane, lane.head.job, pools, -1, found[0] if found else NEVER, {}, []))
         return earmarks

@@ -157,6 +157,11 @@ def needed_ms(spec: SchedulingSpec) -> int:
     return spec.claim_ms
 
 
+def needed_of_pools(spec: SchedulingSpec) -> int:
+    """Works like `needed_ms` for the site's pools, to which a pause gives nothing back."""
+    return spec.claim_ms if spec.pausable and spec.limit_ms else needed_ms(spec)
+
+
 def needed_on(worker: WorkerState, spec: SchedulingSpec, now: int) -> int:
     """Works like `needed_ms`, but gives a pausable task no gap that it would have to be stopped after."""
     if spec.pausable and spec.limit_ms and (booked := worker.calendar.during(now, now + spec.claim_ms)):

@@ -1,6 +1,6 @@
 """Explains why a queued task cannot have the site resources that it needs."""
 
-from dibs.core.claims.timeline import needed_ms
+from dibs.core.claims.timeline import needed_of_pools
 from dibs.core.explain.answer import Why, job_ids
 from dibs.core.explain.blockers import shorter_limit
 from dibs.core.queue.queue import Lane
@@ -25,7 +25,7 @@ def short_of_pools(why: Why, core: Scheduler, lane: Lane, job: int, now: int) ->
             why.add(f"needs {name}", f"{reason}; the rest is held by {named(ids)}.", ids, hint)
         elif spec.claim:
             continue
-        elif (until := pools.timeline(now).holds_until(((name, needed),), now)) < now + needed_ms(spec):
+        elif (until := pools.timeline(now).holds_until(((name, needed),), now)) < now + needed_of_pools(spec):
             ids = [one.id for one in pools.calendar.during(until, until) if name in dict(one.grant)]
             why.add(
                 f"kept out by {named(ids[:1])}",

@@ -14,7 +14,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from dibs.core.claims.timeline import Timeline, needed_on
+from dibs.core.claims.timeline import Timeline, needed_of_pools, needed_on
 from dibs.core.queue.queue import Lane, precedence
 from dibs.core.workers.capacity import Capacity, give, lacking, take, with_freed, within
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
@@ -110,14 +110,16 @@ def usable_capacity(
     return capacity
 
 
-def plan(lane: Lane, worker: WorkerState, now: int) -> Earmark | None:
-    """Returns the earliest earmark for the lane on this worker.
+def plan(lane: Lane, worker: WorkerState, now: int, pools: Timeline | None = None) -> Earmark | None:
+    """Returns the earliest earmark for the lane on this worker, if possible in a gap of the `pools` too.
 
     The result is None if the task could never fit there, as when it would have to wait for a service to end.
     """
     shape = lane.spec.shape
     if not worker.fit(shape, worker.total, stretch=False):
         return None
+    if pools and (around := _around_bookings(lane, worker, now, pools)):
+        return around
     if worker.allocation:
         # On a borrowed worker every attempt has an end, and nothing can run after the allocation's.
         return _around_bookings(lane, worker, now)
@@ -152,7 +154,9 @@ def plan(lane: Lane, worker: WorkerState, now: int) -> Earmark | None:
     return Earmark(lane, lane.head.job, worker, worker.version, start, capacity, runs[:freed])
 
 
-def _around_bookings(lane: Lane, worker: WorkerState, now: int) -> Earmark | None:
+def _around_bookings(
+    lane: Lane, worker: WorkerState, now: int, pools: Timeline | None = None
+) -> Earmark | None:
     """Earmarks the first gap between bookings and ways back that is long enough, if one is certain."""
     head, shape = lane.head, lane.spec.shape
     timeline = Timeline(worker, lambda run: 0 if run.yields_to(lane) else max(now + 1, run.ends_at))
@@ -163,6 +167,9 @@ def _around_bookings(lane: Lane, worker: WorkerState, now: int) -> Earmark | Non
         elif run.resumes_by is not None:
             timeline.reserve(run.lent, now if run.resumes_by == NEVER else run.resumes_by, run.ends_at)
             length_ms = lane.spec.claim_ms
+    if pools:
+        timeline.limit_by(pools)
+        length_ms = max(length_ms, needed_of_pools(lane.spec))
     if not (found := timeline.earliest(shape, length_ms, now)):
         return None
     start, spare = found

@@ -34,7 +34,8 @@ def earmark(
         own = {worker: None for worker, held in had.items() if any(one.lane is lane for one in held)}
         others = chain.from_iterable(fleet.earmark_candidates(lane.spec.shape, own))
         workers = chain(own, others)
-    plans = filter(None, (plan(lane, w, now) for w in filter(suits, workers) if w.usable and w not in taken))
+    pools, workers = fleet.pools.gaps_for(lane, now), filter(suits, workers)
+    plans = filter(None, (plan(lane, w, now, pools) for w in workers if w.usable and w not in taken))
     chosen = sorted(islice(plans, nodes) if large else plans, key=earmark_rank)[:nodes]
     if len(chosen) < nodes:
         return []

@@ -24,7 +24,7 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct
 
 from dibs.core.claims.lifecycle import Claims
-from dibs.core.claims.timeline import beside_paused, needed_ms, needed_on, unbooked
+from dibs.core.claims.timeline import Timeline, beside_paused, needed_ms, needed_on, unbooked
 from dibs.core.events import EventContext
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
@@ -127,6 +127,7 @@ class Placement:
             walk = True
         else:
             self._earmarks.clear()
+            self._fleet.pools.earmarked = {}
             self._ranking.pinned, self._by_lane, self.walk_due = {}, {}, NEVER
             self._review()
         self._fleet.placement_dirty.clear()
@@ -213,8 +214,10 @@ class Placement:
             if lane.unschedulable_at_version == fleet.capacity_version or not (may_earmark or may_preempt):
                 continue
             if limited and (self._quotas.exceeded_by(lane) or self._guarantees.hold_back(lane)):
-                continue
-            if self._try_start_nearby(lane, nearby, most_cpu, earmarks) or (
+                if not (may_earmark and self._awaits_gap_in_pools(lane)):
+                    continue
+                may_preempt = False
+            elif self._try_start_nearby(lane, nearby, most_cpu, earmarks) or (
                 lane in had and had[lane].preempting and self._start_after_preemption(lane, earmarks)
             ):
                 return True
@@ -233,6 +236,19 @@ class Placement:
                 return True
         self._replace_earmarks(earmarks)
         return False
+
+    def _awaits_gap_in_pools(self, lane: Lane) -> bool:
+        """Whether a lane that bookings keep from a pool needs an earmark, to have a worker in its gap.
+
+        A gap that never closes needs none, unless the lane already has one. Bookings could otherwise take
+        that earmark away again and again.
+        """
+        pools, now = self._fleet.pools, self._context.now
+        if not (pools.booked and lane in pools.first_lanes()) or self._guarantees.hold_back(lane):
+            return False
+        if not (gap := pools.first_gap(lane.spec, timeline := pools.timeline(now), now)):
+            return False
+        return lane in self._by_lane or timeline.holds_until(pools.needed_by(lane.spec), gap[0]) < NEVER
 
     def _nearby(self) -> list[WorkerState] | None:
         """Lists the workers on which a lane that was tried before could start, or None if they are many."""
@@ -284,7 +300,14 @@ class Placement:
         self._renewed_at, self.walk_due = self._context.now, NEVER
         self._by_lane = {earmark.lane: earmark for held in earmarks.values() for earmark in held}
         pinned = {earmark.lane: None for held in earmarks.values() for earmark in held if earmark.pinned}
-        if pinned != self._ranking.pinned:
+        pools, moved = self._fleet.pools, False
+        if pools.total:
+            before, pools.earmarked = (
+                pools.earmarked,
+                {lane: one.start for lane, one in self._by_lane.items()},
+            )
+            moved = pools.booked and before != pools.earmarked
+        if moved or pinned != self._ranking.pinned:
             self._ranking.pinned = pinned
             self._review()
 
@@ -294,8 +317,9 @@ class Placement:
         best, suits = old or self._last_earmarks.get(lane), self._suitability(lane)
         # In a large fleet an earmark stays where it is. In a small one it moves to wherever is soonest.
         large = len(self._fleet.workers) > FEW
-        if not (large and best and best.current and _is_open(best.worker, earmarks, suits)):
-            if not (best := self._plan(lane, old, earmarks, suits)):
+        pools = self._fleet.pools.gaps_for(lane, self._context.now) if self._fleet.pools.total else None
+        if pools or not (large and best and best.current and _is_open(best.worker, earmarks, suits)):
+            if not (best := self._plan(lane, old, earmarks, suits, pools)):
                 return []
             if len(self._last_earmarks) > _MOST_REMEMBERED:
                 self._last_earmarks.clear()
@@ -308,17 +332,17 @@ class Placement:
         return [best]
 
     def _plan(
-        self, lane: Lane, old: Earmark | None, earmarks: Earmarks, suits: _Test | None
+        self, lane: Lane, old: Earmark | None, earmarks: Earmarks, suits: _Test | None, pools: Timeline | None
     ) -> Earmark | None:
         """Returns the best earmark on a worker that has none yet."""
         fleet, now = self._fleet, self._context.now
 
         def plans(workers: Iterable[WorkerState]) -> list[Earmark | None]:
-            return [plan(lane, worker, now) for worker in workers if _is_open(worker, earmarks, suits)]
+            return [plan(lane, worker, now, pools) for worker in workers if _is_open(worker, earmarks, suits)]
 
         options: list[Earmark | None] = []
         if old and _is_open(old.worker, earmarks, suits):
-            options.append(old if old.current else plan(lane, old.worker, now))
+            options.append(old if old.current and not pools else plan(lane, old.worker, now, pools))
             if len(fleet.workers) <= FEW:
                 options += plans(worker for worker in fleet.placement_dirty if worker is not old.worker)
         if not options or not options[0]:
@@ -513,8 +537,6 @@ class Placement:
         lasting = caps
         if pooled:
             lasting = tightest((caps or {}, {name: most // lane.spec.nodes for name, most in pooled.items()}))
-            if lane.spec.pausable and lane.spec.limit_ms:  # A pause gives nothing back to the pools.
-                caps = lasting
         for candidates, most, yields in ((workers, lasting, False), (booked, caps, True)):
             for worker in candidates:
                 if spot := self._spot(lane, worker, earmarks.get(worker), most, yields):

@@ -4,35 +4,45 @@ No other attempt is preempted to free a pool. The first lane of a pool has its p
 cannot take that part again.
 """
 
+from collections.abc import Collection
+
+from dibs.core.claims.timeline import free_throughout, needed_of_pools
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.queue.queue import Lane
-from dibs.core.queue.shares import Shares
 from dibs.core.workers.site_pools import SitePools
 from dibs.core.workers.worker import ActiveAttempt
 from dibs.model.states import Reason
+from dibs.model.text.timestamps import NEVER
 
 
-def reclaim_pools(pools: SitePools, shares: Shares, runs: Attempts) -> None:
-    for name, (first, _, _) in pools.divisions.items():
+def reclaim_pools(pools: SitePools, runs: Attempts, now: int) -> None:
+    for name, (first, _) in pools.divisions.items():
         if first and first.heap and not first.beyond_quota:
-            for run in _victims(pools, shares, name, first):
+            for run in _victims(pools, name, first, now):
                 runs.stop(run, Reason.PREEMPTED, run.notice_ms())
 
 
-def _victims(pools: SitePools, shares: Shares, name: str, lane: Lane) -> list[ActiveAttempt]:
-    """Chooses the youngest attempts that would free enough of one pool, or none if that cannot be done."""
-    if (missing := dict(pools.needed_by(lane.spec))[name] - pools.free[name]) <= 0:
+def _victims(pools: SitePools, name: str, lane: Lane, now: int) -> list[ActiveAttempt]:
+    """Chooses the youngest attempts that would free enough of one pool, or none if that cannot be done.
+
+    Enough must stay free for as long as the lane's first task needs, whatever bookings open meanwhile.
+    """
+    beyond = [run for run in pools.runs.values() if run.beyond_quota and run.yields_to(lane)]
+    if not (beyond := [run for run in beyond if name in dict(run.grant)]):
         return []
-    held = {run: amount for run in pools.runs.values() if (amount := dict(run.grant).get(name))}
-    beyond = [run for run in held if run.beyond_quota and run.yields_to(lane) and _over(shares, run, name)]
+    ends = {run: max(now + 1, run.ends_at) for run in pools.runs.values()}
+    until = min(NEVER, now + max(run.notice_ms() for run in beyond) + needed_of_pools(lane.spec))
+
+    def enough_without(gone: Collection[ActiveAttempt]) -> bool:
+        free = free_throughout(pools, ends | dict.fromkeys(gone, 0), (), now, until)
+        return free[name] >= dict(pools.needed_by(lane.spec))[name]
+
+    if enough_without(()) or not enough_without(beyond):
+        return []
+    # An attempt that was to stop for a booking would run on in a victim's place.
+    ends |= {run: max(now + 1, run.own_end(run.task_range.spec)) for run in beyond}
     beyond.sort(key=lambda run: (bool(run.attempt.stop), run.attempt.started_at, run.attempt.key))
     victims: list[ActiveAttempt] = []
-    while beyond and missing > 0:
+    while not enough_without(victims):
         victims.append(beyond.pop())
-        missing -= held[victims[-1]]
-    return victims if missing <= 0 else []
-
-
-def _over(shares: Shares, run: ActiveAttempt, name: str) -> bool:
-    spec = run.task_range.spec
-    return any(share.quota_unused().get(name, 0) < 0 for share in shares.limiting(spec.user, spec.group))
+    return victims

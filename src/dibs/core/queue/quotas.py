@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from dibs.core.claims.timeline import Timeline, needed_ms
+from dibs.core.claims.timeline import Timeline, needed_of_pools
 from dibs.core.due_times import DueTimes
 from dibs.core.events import EventContext
 from dibs.core.queue.fair_share import Share
@@ -186,7 +186,7 @@ class Quotas:
             walk = () if needing.empty else self._ranking.heads(lambda group: needing)
             return (lane for lane in walk if needing.flags[lane.slot])
 
-        division = PoolDivision(None, left)
+        division = PoolDivision()
         for lane in lanes():
             least = self._shares.least(lane.spec)
             possible = (
@@ -202,12 +202,17 @@ class Quotas:
             self._queue.untried_lanes.update(dict.fromkeys(lanes()))
 
     def _divide_pool(self, name: str, first: Lane, needed: int) -> PoolDivision:
-        """Reserves the first lane's part: in the first gap between bookings that suits it, or else now."""
-        timeline, now = self._pool_timeline, self._context.now
-        if timeline and (found := self._pools.first_gap(first.spec, timeline, now)):
-            start, free = found
-            return PoolDivision(first, free[name] - needed, start if start > now else 0)
-        return PoolDivision(first, self._pools.free[name] - needed)
+        """Reserves the first lane's part: in the first gap between bookings that suits it, or else now.
+
+        If the lane's earmark starts later, the part is also reserved in the first gap from then on.
+        """
+        pools, timeline, now = self._pools, self._pool_timeline, self._context.now
+        afters = sorted({now, max(now, pools.earmarked.get(first, 0))} - {NEVER})
+        gaps = (
+            filter(None, (pools.first_gap(first.spec, timeline, one) for one in afters)) if timeline else ()
+        )
+        reserved = tuple((start if start > now else 0, free[name] - needed) for start, free in gaps)
+        return PoolDivision(first, reserved or ((0, pools.free[name] - needed),))
 
     def has_reserved_part(self, lane: Lane) -> bool:
         firsts = map(self.first, self._shares.of(lane.spec.user, lane.spec.group))
@@ -276,10 +281,9 @@ class Quotas:
             return (caps or {}) | {name: pools.open[spec.claim].free.get(name, 0) for name, _ in needed}
         left = {name: pools.free[name] for name, _ in needed}
         for name in left:
-            first, rest, start = pools.divisions[name]
-            if lane is not first and self._context.now + spec.claim_ms > start:
-                left[name] = min(left[name], rest)
-        return tightest((caps or {}, left, self.unbooked(spec, needed_ms(spec))))
+            if lane is not (division := pools.divisions[name]).first:
+                left[name] = division.left_until(self._context.now + spec.claim_ms, left[name])
+        return tightest((caps or {}, left, self.unbooked(spec, needed_of_pools(spec))))
 
     def unbooked(self, spec: SchedulingSpec, length_ms: int) -> Capacity:
         """Returns what bookings leave for that long of each pool that a task needs, if they limit any."""

@@ -10,23 +10,26 @@ part of the pools from the booking, and takes the rest of its grant from a worke
 
 from typing import NamedTuple
 
-from dibs.core.claims.timeline import Timeline, needed_ms
-from dibs.core.queue.queue import Lane
+from dibs.core.claims.timeline import Timeline, needed_of_pools
+from dibs.core.queue.queue import Lane, precedence
 from dibs.core.workers.capacity import Capacity, give, take, times
 from dibs.core.workers.gpu_access import Consider
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model.records import SITE_POOLS, SchedulingSpec, WorkerInfo
 from dibs.model.resources import Amounts, Shape
+from dibs.model.text.timestamps import NEVER
 
 
 class PoolDivision(NamedTuple):
     """How one pool is divided between the first lane that needs it and the other lanes."""
 
-    first: Lane | None
-    rest: int
-    """What the other lanes may take for as long as they like."""
-    start: int = 0
-    """When bookings will let the first lane start, if that is later. A task that ends by then takes any."""
+    first: Lane | None = None
+    reserved: tuple[tuple[int, int], ...] = ()
+    """Each time at which the first lane may start, or 0 for now, with what others may still hold then."""
+
+    def left_until(self, end: int, free: int) -> int:
+        """Returns how much of what is free other work may hold until that time."""
+        return min([free, *(rest for start, rest in self.reserved if end > start)])
 
 
 class SitePools(WorkerState):
@@ -42,6 +45,8 @@ class SitePools(WorkerState):
         """Maps each open pool booking to its inside. `Claims` sets this."""
         self.divisions: dict[str, PoolDivision] = {}
         """`Quotas` sets this."""
+        self.earmarked: dict[Lane, int] = {}
+        """When each lane's earmarks on workers start. `Placement` sets this."""
         self._open_on_workers = 0
 
     def pooled(self, amounts: Amounts) -> Amounts:
@@ -107,4 +112,20 @@ class SitePools(WorkerState):
 
     def first_gap(self, spec: SchedulingSpec, timeline: Timeline, after: int) -> tuple[int, Capacity] | None:
         """Finds the first time at which the pools are certain to let a task start, and what is free then."""
-        return timeline.earliest(Shape(self.needed_by(spec)), needed_ms(spec), after)
+        return timeline.earliest(Shape(self.needed_by(spec)), needed_of_pools(spec), after)
+
+    def gaps_for(self, lane: Lane, now: int) -> Timeline | None:
+        """Returns the timeline that an earmark of a first lane must also fit, if bookings shape it."""
+        if not (self.booked and lane in self.first_lanes()):
+            return None
+        timeline, spec = self.timeline(now), lane.spec
+        timeline.reserve(times(self.pooled(spec.shape.amounts), spec.nodes - 1), 0, NEVER)
+        return timeline
+
+    def left_by_first_lanes(self, spec: SchedulingSpec, now: int) -> dict[str, tuple[Lane, int]]:
+        """Maps each pool in which a lease must not overtake the first lane to that lane, and what is left."""
+        return {
+            name: (one.first, one.left_until(now + spec.claim_ms, self.free[name]))
+            for name, one in self.divisions.items()
+            if one.first and one.first.heap and one.first.precedence >= precedence(spec.priority)
+        }
