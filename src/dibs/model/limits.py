@@ -82,3 +82,5 @@ ACTION_RETURN_MS = 20_000
 BUILD_CHARS = 64
 SMALL_FILES, SMALL_FILES_BYTES = 32, 256 * 2**10
 """The most that a worker sends of an action's outputs in one request."""
+BATCH_DOWNLOAD_FILES, BATCH_DOWNLOAD_BYTES = 64, 4 * 2**20
+"""The most that one request downloads of several files."""

@@ -31,6 +31,7 @@ EXEMPT = {
     "/v1/notices/take": "it only clears the caller's own notices",
     "/v1/notify/test": "it only sends the caller a message",
     "/v1/files/missing": "files belong to a job, whose submission is recorded",
+    "/v1/files/download": "it only reads",
     "/v1/files/small": "files belong to a job, whose submission is recorded",
     "/v1/files/{digest}": "files belong to a job, whose submission is recorded",
 }

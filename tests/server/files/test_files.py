@@ -1,14 +1,23 @@
 import os
 import subprocess
+import threading
+from contextlib import closing
 from hashlib import sha256
+from io import BytesIO
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from dibs import BusyError, DibsError, InvalidError
+from dibs.client.files import transfers
+from dibs.client.http import requests
+from dibs.client.http.connection import Connection
 from dibs.model import file_trees
 from dibs.model.file_trees import Entry, FileTroubleError
 from dibs.system import tree_io
+from dibs.system.home import Home
+from dibs.worker.files.cache import Cache
 from tests.support.live_site import until
 from tests.support.requirements import program
 
@@ -197,11 +206,34 @@ def test_an_input_is_sent_once_to_a_worker_and_nobody_else_can_use_it(fleet):
     assert cached.stat().st_ino == inode
     other = fleet.https(fleet.token("user", "eve"))
     assert other.get(f"/v1/files/{cached.name}").status_code == 404
+    assert other.post("/v1/files/download", json={"digests": [cached.name]}).json() == []
     tree = file_trees.encode([Entry("mine", 0o644, cached.name, len(content))])
     other.put(f"/v1/files/{sha256(tree).hexdigest()}", content=tree).raise_for_status()
     spec = {"command": ["cat", "mine"], "input": ["mine"], "input_tree": sha256(tree).hexdigest()}
     assert other.post("/v1/jobs", json=spec).status_code == 400
     assert other.put(f"/v1/files/{cached.name}", content=b"not that").status_code == 400
+
+
+def test_small_files_reach_a_cache_in_batches_and_a_damaged_one_is_named(shared, tmp_path):
+    contents = [os.urandom(10) for _ in range(100)] + [os.urandom(5 << 20)]
+    entries = [
+        Entry(f"f{number}", 0o644, sha256(one).hexdigest(), len(one)) for number, one in enumerate(contents)
+    ]
+    with closing(Connection(Home(str(shared.home)))) as connection:
+        transfers.send(connection, {sha256(one).hexdigest(): (len(one), one) for one in contents})
+        stored(shared, contents[0]).unlink()
+        stored(shared, contents[0]).write_bytes(b"damaged")
+        cache = Cache(str(tmp_path / "cache"), 1 << 30, spy := Mock(wraps=connection))
+        for _ in range(2):
+            cache.fetch_small(entries, stop := threading.Event())
+        for entry, content in zip(entries[1:], contents[1:], strict=True):
+            cache.copy(entry, copied := BytesIO(), stop)
+            assert copied.getvalue() == content
+        assert (spy.call.call_count, spy.download.call_count) == (2, 1)
+        with pytest.raises(FileTroubleError, match="the stored copy of f0 is damaged"):
+            cache.copy(entries[0], BytesIO(), stop)
+        with pytest.raises(InvalidError, match="more than 4MiB in all"):
+            connection.call(requests.download_files([entries[-1].digest]))
 
 
 @pytest.mark.soak

@@ -340,6 +340,10 @@ def download_file(digest: str) -> ApiRequest[bytes]:
     return ApiRequest("GET", f"/files/{digest}")
 
 
+def download_files(digests: list[str]) -> ApiRequest[list[str]]:
+    return ApiRequest("POST", "/files/download", body={"digests": digests}, repeatable=True)
+
+
 def outputs(job_id: str) -> ApiRequest[list[answers.OutputsJson]]:
     return ApiRequest("GET", f"/jobs/{_checked_id(job_id)}/outputs")
 

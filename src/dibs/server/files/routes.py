@@ -16,6 +16,7 @@ from dibs.model import file_trees, limits
 from dibs.model.access.roles import Role
 from dibs.model.errors import DibsError, InvalidError, NotAllowedError, NotFoundError
 from dibs.model.file_trees import Entry
+from dibs.model.text.units import format_size
 from dibs.server.api import auth
 from dibs.server.api.ids import resolve, task_id
 from dibs.server.api.schemas import Count
@@ -31,6 +32,10 @@ class Offered(Struct, forbid_unknown_fields=True):
 class SmallFiles(Struct, forbid_unknown_fields=True):
     contents: Annotated[list[bytes], Meta(max_length=limits.SMALL_FILES)]
     """The content of each file, in Base64."""
+
+
+class WantedFiles(Struct, forbid_unknown_fields=True):
+    digests: Annotated[list[str], Meta(max_length=limits.BATCH_DOWNLOAD_FILES)]
 
 
 class Outputs(Struct):
@@ -65,6 +70,14 @@ def _owner(context: RequestContext, job: int | None) -> str:
     if not _is_worker(context):
         context.check_own(f"job {job}", entry.user)
     return entry.user
+
+
+def _readable(context: RequestContext, digests: list[str]) -> dict[str, int]:
+    """Returns the sizes of those stored files that the caller may download."""
+    for digest in digests:
+        file_trees.check_digest(digest)
+    owner = None if _is_worker(context) or context.caller.admin else context.caller.user
+    return context.commit_loop.store.files.sizes(digests, owner)
 
 
 Job = Annotated[int | None, Parameter(ge=0, le=2**62)]
@@ -115,14 +128,9 @@ async def download(context: RequestContext, digest: str) -> Stream:
     If the stored file turns out to be damaged, the response ends early. So check the digest of what you
     receive.
     """
-    file_trees.check_digest(digest)
-    files, owner = (
-        context.leader.files,
-        None if _is_worker(context) or context.caller.admin else context.caller.user,
-    )
-    if digest not in context.commit_loop.store.files.sizes([digest], owner):
+    if not _readable(context, [digest]):
         raise NotFoundError("a stored file is damaged, or has been removed")
-    first = await anext(blocks := files.read(digest))
+    first = await anext(blocks := context.leader.files.read(digest))
 
     async def content() -> AsyncIterator[bytes]:
         yield first
@@ -131,6 +139,19 @@ async def download(context: RequestContext, digest: str) -> Stream:
                 yield block
 
     return Stream(content())
+
+
+@post("/files/download", status_code=200)
+async def download_several(context: RequestContext, data: WantedFiles) -> list[bytes]:
+    """Download several of your small files in one request.
+
+    The answer lists their contents in Base64, in no order. A file that is missing or damaged is left out.
+    """
+    sizes = _readable(context, data.digests)
+    if sum(sizes.values()) > limits.BATCH_DOWNLOAD_BYTES:
+        most = format_size(limits.BATCH_DOWNLOAD_BYTES)
+        raise InvalidError(f"those files have more than {most} in all", "download them one by one")
+    return list((await context.leader.files.read_all(list(sizes))).values())
 
 
 @get("/jobs/{id:str}/outputs")
@@ -157,6 +178,6 @@ async def outputs(context: RequestContext, id: str) -> list[Outputs]:
 
 
 routers = [
-    auth.routes("files", auth.ALL_BUT_JOBS, [missing, upload, upload_small, download]),
+    auth.routes("files", auth.ALL_BUT_JOBS, [missing, upload, upload_small, download, download_several]),
     auth.routes("files", auth.USERS_AND_ADMINS, [outputs]),
 ]

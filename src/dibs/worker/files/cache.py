@@ -8,20 +8,23 @@ import logging
 import os
 import threading
 import time
+from base64 import b64decode
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from hashlib import sha256
 from heapq import nlargest
 from io import BytesIO
+from itertools import islice
 from typing import BinaryIO, TypeVar
 
 from dibs.blobs.folder import Folder
 from dibs.client.files import transfers
+from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.model import file_trees
-from dibs.model.errors import StoreError, UnreachableError
+from dibs.model import file_trees, limits
+from dibs.model.errors import DibsError, StoreError, UnreachableError
 from dibs.model.file_trees import Entry, StoppedError
 from dibs.model.text.escaping import printable
 from dibs.system.tree_io import blocks
@@ -33,6 +36,7 @@ T = TypeVar("T")
 _RETRY_S, _LONGEST_RETRY_S = 0.1, 3.0
 _GIVE_UP_S, _FEWEST_TRIES = 120.0, 3
 _MOST_MARKS = 1000
+_SMALL_BYTES = limits.BATCH_DOWNLOAD_BYTES // limits.BATCH_DOWNLOAD_FILES
 
 
 def retry(action: Callable[[], T], stop: threading.Event, hurry: threading.Event | None = None) -> T:
@@ -98,9 +102,15 @@ class Cache:
                 self._trim()
 
     def _trim(self) -> None:
-        for digest in list(self._sizes) if self._used_bytes > self._limit_bytes else ():
-            if self._used_bytes > self._limit_bytes and not self._in_use[digest]:
-                self._drop(digest)
+        excess, evicted = self._used_bytes - self._limit_bytes, []
+        for digest, size in self._sizes.items():
+            if excess <= 0:
+                break
+            if not self._in_use[digest]:
+                evicted.append(digest)
+                excess -= size
+        for digest in evicted:
+            self._drop(digest)
 
     def _drop(self, digest: str) -> None:
         self._used_bytes -= self._sizes.pop(digest, 0)
@@ -126,6 +136,26 @@ class Cache:
     def tree(self, digest: str, stop: threading.Event) -> list[Entry]:
         self.copy(Entry("a list of its files", 0, digest), data := BytesIO(), stop)
         return self._parsed(data.getvalue())
+
+    def fetch_small(self, entries: Iterable[Entry], stop: threading.Event) -> None:
+        """Fetches in batches the small files that the cache lacks, so that `copy` need not ask for each.
+
+        Whatever does not arrive is left to `copy`, which retries, and names the file in its errors.
+        """
+        sizes = {one.digest: one.size for one in entries if one.digest and one.size <= _SMALL_BYTES}
+        lacking = (digest for digest in sizes if digest not in self._sizes)
+        budget_bytes = self._limit_bytes  # Any more would be evicted before it was copied.
+        while len(batch := list(islice(lacking, limits.BATCH_DOWNLOAD_FILES))) > 1:
+            _raise_if_stopped(stop)
+            if (budget_bytes := budget_bytes - sum(map(sizes.__getitem__, batch))) < 0:
+                return
+            try:
+                contents = self._connection.call(requests.download_files(batch))
+            except DibsError:
+                return
+            with self.using() as hold:
+                for content in contents:
+                    self.add(BytesIO(b64decode(content)), hold)
 
     def copy(self, entry: Entry, file: BinaryIO, stop: threading.Event) -> None:
         """Copies a stored file into `file`, fetching it if need be. After an error, discard `file`."""

@@ -49,6 +49,7 @@ class FileTransfer:
         # Pruning finds the job's private folders by this one.
         os.makedirs(f"{self._home.work}/{start.key[0]}", 0o700, exist_ok=True)
         entries = file_trees.compose(files, partial(self.cache.tree, stop=stop))
+        self.cache.fetch_small(entries, stop)
         source = partial(self.cache.copy, stop=stop)
         if self._run_as.is_attached(start.user):
             with self._run_as.open_file_relay(start.user, folder, None) as connection:
