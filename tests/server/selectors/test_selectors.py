@@ -2,10 +2,12 @@
 
 import json
 import os
+from functools import partial, wraps
 from pathlib import Path
 
 import pytest
 
+from dibs.server.selectors.plugin import _takes_state
 from tests.support import releases
 from tests.support.live_site import gate, until
 
@@ -52,6 +54,24 @@ def installed():
 def states(worker="*"):
     files = Path().glob(f"{worker}.states")
     return [json.loads(line) for file in files for line in file.read_text().split("\n")[:-1]]
+
+
+@pytest.mark.parametrize(
+    ("select", "takes_state"),
+    [
+        (lambda shape, worker: 1, False),
+        (lambda shape, worker, state=None: 1, False),
+        (lambda *arguments: 1, False),
+        (partial(lambda rules, shape, worker: 1, {}), False),
+        (wraps(lambda shape, worker, state: 1)(lambda shape, worker: 1), False),
+        (wraps(lambda rules, shape, worker: 1)(lambda *arguments: 1), False),
+        (wraps(lambda shape, worker, state=None: 1)(lambda *arguments: 1), False),
+        (wraps(lambda shape, worker, state: 1)(lambda *arguments: 1), True),
+        (lambda shape, worker, now: 1, True),
+    ],
+)
+def test_only_a_selector_that_cannot_do_without_the_state_is_given_it(select, takes_state):
+    assert _takes_state(select) is takes_state
 
 
 @pytest.mark.soak

@@ -122,12 +122,20 @@ def _score(verdict: object) -> float | None:
 
 def _takes_state(select: Callable[..., object]) -> bool:
     """Whether the selector needs a third argument. Raises TypeError if it cannot be called either way."""
-    signature = inspect.signature(select)
+    outer = inspect.signature(select, follow_wrapped=False)
+    if not _accepts(outer, 2):
+        outer.bind({}, {}, {})
+        return True
+    # A decorator that takes *args may pass them on, or may add an argument of its own. Only the name tells.
+    inner = inspect.signature(select)
+    return _accepts(outer, 3) and not _accepts(inner, 2) and list(inner.parameters)[2:3] == ["state"]
+
+
+def _accepts(signature: inspect.Signature, count: int) -> bool:
     with suppress(TypeError):
-        signature.bind({}, {})
-        return False
-    signature.bind({}, {}, {})
-    return True
+        signature.bind(*[None] * count)
+        return True
+    return False
 
 
 def _cause(error: Exception) -> str:
