@@ -409,3 +409,15 @@ def test_a_provider_needs_a_fleet_and_a_name():
         with_providers(Settings(), {"hpc": CLUSTER})
     with pytest.raises(InvalidError, match="a table with a name"):
         with_providers(Settings(fleet=True), CLUSTER)
+
+
+def test_a_borrowed_worker_is_sized_and_kept_for_a_prepare_step(site):
+    site.submit("job", cpu=1, time="1h", step={"cpu": 6})
+    assert site.wanted() == [(6, 0)]
+    site.ask()
+    site.arrive("hpc-1")
+    site.prepare("job")
+    site.advance("50m")
+    assert (site.in_step(), site.wanted(), site.returning()) == ({"job"}, [], set())
+    site.prepare("job")
+    assert site.running() == {"job"}

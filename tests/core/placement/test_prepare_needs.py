@@ -126,10 +126,11 @@ def test_a_step_draws_on_a_booking_of_a_site_resource(site):
     assert (site.reason("job.1"), site.view.pools_free["net"]) == ("expired", 1)
 
 
-def test_a_preempted_step_keeps_its_needs_until_it_has_gone_and_then_starts_over(site):
-    site.submit("job", preemptible=True, step={"cpu": 4})
+@pytest.mark.parametrize("pausable", [False, True])
+def test_a_preempted_step_keeps_its_needs_until_it_has_gone_and_then_starts_over(site, pausable):
+    site.submit("job", preemptible=True, pausable=pausable, step={"cpu": 4, "mem": "8GiB"})
     site.prepare("job")
-    site.submit("urgent", priority=1)
+    site.submit("urgent", priority=1, mem="1GiB")
     assert (site.told_to_stop(), site.running()) == ({"job"}, set())
     site.prepare("job")
     assert (site.running(), site.task_range("job").failures) == ({"urgent"}, 0)
@@ -243,3 +244,27 @@ def test_a_lost_worker_costs_a_step_no_retry_and_frees_the_site_resource(site):
     site.prepare("job")
     site.lose("w")
     assert (site.state("job"), site.core.fleet.pools.free) == ("queued", {"net": 1})
+
+
+def test_a_running_step_does_not_start_over_for_an_idle_worker(site):
+    site.submit("job", step={"cpu": 4})
+    site.prepare("job")
+    site.worker("idle", cpu=4)
+    assert (site.in_step(), site.told_to_stop()) == ({"job"}, set())
+
+
+@pytest.mark.parametrize("tasks", [1, 4])
+def test_a_running_step_neither_delays_nor_yields_to_the_preparing_of_urgent_work(site, tasks):
+    site.submit("job", tasks=tasks, step={"cpu": 4 / tasks})
+    site.prepare(*site.preparing())
+    site.submit("urgent", priority=1, prepares=True)
+    assert (len(site.in_step()), site.told_to_stop()) == (tasks, set()) and "urgent" in site.preparing()
+
+
+def test_a_booking_is_planned_as_if_a_pausable_jobs_step_had_gone(site):
+    site.submit("job", pausable=True, time="9h", step={"cpu": 4, "mem": "8GiB"})
+    site.prepare("job")
+    site.book("booking", "1h", "1h", cpu=4, mem="8GiB", user="bob")
+    site.pass_time("1h")
+    site.prepare("job")
+    assert site.claims["booking"].state == "active"

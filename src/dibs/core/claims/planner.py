@@ -228,11 +228,7 @@ class Planner:
         without = {claim for claim in booked if claim.id == request.id or claim.id in ignored}
         timeline = Timeline(worker, end_of, without, (request.start, until))
         for run in worker.runs.values():
-            if (
-                run.task_range.spec.pausable
-                and _gives_way(run, request)
-                and run.task_range.job not in ignored
-            ):
+            if run.pausable and _gives_way(run, request) and run.task_range.job not in ignored:
                 timeline.reserve(run.kept, end_of(run), run.own_end(run.task_range.spec))
         for earmark in self._protected(request, worker):
             if worker is self._fleet.pools:
@@ -430,7 +426,7 @@ class Planner:
         holders += [
             (run.task_range.job, run.task_range.spec.priority)
             for run in runs
-            if not _gives_way(run, request) or (run.task_range.spec.pausable and matters(run.kept))
+            if not _gives_way(run, request) or (run.pausable and matters(run.kept))
         ]
         # An earmark's job has not started, so it can be in the way but cannot be displaced.
         return holders + [(earmark.job, NEVER) for earmark in self._protected(request, worker) if short]
@@ -478,7 +474,7 @@ class Planner:
 def _gives_way(run: ActiveAttempt, request: Claim) -> bool:
     """Whether a booking may count on preempting an attempt. One within another group's guarantee is safe."""
     safe = run.guaranteed and not run.beyond_quota and request.counts and run.attempt.group != request.group
-    if run.task_range.spec.pausable:
+    if run.pausable:
         return not safe and request.kind is not Kind.DOWNTIME and (run.is_paused or run.can_pause)
     return run.task_range.spec.preemptible and not safe
 

@@ -163,7 +163,7 @@ class Obstacles:
             if run.task_range.spec.preemptible and not (run.attempt.stop or run.guaranteed)
             if run.task_range.spec.priority < self._top_priority
         ]
-        pausable = [run for run in runs if run.task_range.spec.pausable]
+        pausable = [run for run in runs if run.pausable]
         freed = [run.grant for run in runs if run not in pausable]
         freed += [run.lent for run in pausable if run.can_pause and not run.is_paused]
         return bool(worker.fit(self._spec.shape, with_freed(worker.free, freed)))

@@ -130,7 +130,7 @@ def plan(lane: Lane, worker: WorkerState, now: int, pools: Timeline | None = Non
         amounts = run.grant
         if run.task_range.spec.preemptible and run.yields_to(lane):
             give(now_free, amounts)
-            if not (run.task_range.spec.pausable and (amounts := run.kept_from(lane))):
+            if not (run.pausable and (amounts := run.kept_from(lane))):
                 continue
             take(now_free, amounts)
         elif run.resumes_by is not None:
@@ -162,7 +162,7 @@ def _around_bookings(
     timeline = Timeline(worker, lambda run: 0 if run.yields_to(lane) else max(now + 1, run.ends_at))
     length_ms = needed_on(worker, lane.spec, now)
     for run in worker.runs.values():
-        if run.task_range.spec.pausable and run.yields_to(lane):
+        if run.pausable and run.yields_to(lane):
             timeline.reserve(run.kept_from(lane), 0, run.own_end(run.task_range.spec))
         elif run.resumes_by is not None:
             timeline.reserve(run.lent, now if run.resumes_by == NEVER else run.resumes_by, run.ends_at)

@@ -69,9 +69,9 @@ class _WorkerPlan:
             run
             for run in self._candidates
             if run not in self._pausing and (run not in self._yielding or run.owes(lane))
-            if not (run.attempt.pauses and run.task_range.spec.pausable and run.just_paused_in_vain(now))
+            if not (run.attempt.pauses and run.pausable and run.just_paused_in_vain(now))
         ]
-        self._candidates.sort(key=lambda run: not run.task_range.spec.pausable)
+        self._candidates.sort(key=lambda run: not run.pausable)
         self.capacity = self._without(worker.free, self.leaving)
         self._taken: Capacity = {}
         self._ram_bytes = self.tasks = 0
@@ -125,7 +125,7 @@ class _WorkerPlan:
 
     def _choose(self) -> list[ActiveAttempt] | None:
         """Returns the victims that would let one more task start, or None if no victims would."""
-        pausable = [run for run in self._candidates if run.task_range.spec.pausable]
+        pausable = [run for run in self._candidates if run.pausable]
         pausable = [run for run in pausable if not run.attempt.stop and (run.is_paused or run.can_pause)]
         self._pausing.update(dict.fromkeys(pausable))
         victims = self._fewest()
@@ -170,7 +170,7 @@ class _WorkerPlan:
         victims = self.victims or []
         stopped = [run for run in victims if run not in self._pausing]
         lost_ms = sum(self._now - (run.attempt.started_at or 0) for run in stopped)
-        return any(run.task_range.spec.pausable for run in stopped), self.slow, len(victims), lost_ms
+        return any(run.pausable for run in stopped), self.slow, len(victims), lost_ms
 
     def accept(self) -> Victims:
         victims = {run: run in self._pausing for run in self.victims or ()}

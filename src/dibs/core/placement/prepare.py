@@ -5,7 +5,8 @@ ordinary queue, tied to that worker, so earmarks, bookings and fair share need n
 the start of preparing until it runs, a task is *staged* on its worker.
 
 A prepare step that has needs of its own waits in the ordinary queue too, once the task's inputs have arrived.
-A task holds nothing while it waits for either its step or its command, so neither can block the other.
+A task holds nothing while it waits for either its step or its command, so neither can block the other. While
+such a step runs, it has a grant in place of a prepare slot, and only preemption takes that grant away.
 
 A worker may stage the tasks for which it has capacity now, and for each user as many more as it has prepare
 slots.
@@ -212,7 +213,7 @@ class PreparePlacement:
         if self._selection.must_ask_again(spec):
             return None
         for worker in (worker for worker in workers if self._open_to(spec, worker)):
-            preparing = [run for run in worker.staged.values() if run.task_range.state is State.PREPARING]
+            preparing = _in_slots(worker)
             priorities = [run.task_range.spec.priority for run in preparing]
             full = len(preparing) >= worker.machine.prepare_slots
             if full and (min(priorities) >= spec.priority or any(run.attempt.stop for run in preparing)):
@@ -264,7 +265,7 @@ class PreparePlacement:
     def _stage_on(self, lane: Lane, worker: WorkerState) -> None:
         """Stages the lane's first task, and recalls lower priorities that have its slot or its capacity."""
         spec = lane.spec
-        preparing = [run for run in worker.staged.values() if run.task_range.state is State.PREPARING]
+        preparing = _in_slots(worker)
         self._selection.note_start(spec)
         self._runs.stage(lane, worker)
         self._staging_workers[worker] = None
@@ -272,7 +273,8 @@ class PreparePlacement:
         if len(preparing) >= worker.machine.prepare_slots:
             lesser.append(min(reversed(preparing), key=lambda run: run.task_range.spec.priority))
         for run in dict.fromkeys(lesser):
-            self._recall(run)
+            if not run.runs_step:
+                self._recall(run)
 
     def _rebalance(self, prepare_dirty: list[WorkerState]) -> bool:
         """Recalls tasks that wait on one worker while another could start them. Returns whether it did."""
@@ -291,7 +293,7 @@ class PreparePlacement:
                 if (
                     run.attempt.stop
                     or self._fleet.confines(spec)
-                    or (worker.usable and run.task_range in self._moved)
+                    or (worker.usable and (run.runs_step or run.task_range in self._moved))
                 ):
                     continue
                 others = (other for other in idle if other is not worker and other not in served)
@@ -304,6 +306,12 @@ class PreparePlacement:
     def _would_start(self, spec: SchedulingSpec, worker: WorkerState) -> bool:
         free_slot = len(worker.staged) < worker.machine.prepare_slots
         return free_slot and self._open_to(spec, worker) and self._fit_staged(worker, spec)[1]
+
+
+def _in_slots(worker: WorkerState) -> list[ActiveAttempt]:
+    """Lists the attempts that use the worker's prepare slots."""
+    staged = worker.staged.values()
+    return [run for run in staged if run.task_range.state is State.PREPARING and not run.runs_step]
 
 
 def _step_is_ahead(spec: SchedulingSpec, run: ActiveAttempt | None) -> bool:

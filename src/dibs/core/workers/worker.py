@@ -90,6 +90,11 @@ class ActiveAttempt:
         return self.task_range.state is State.PREPARING and self.attempt.started_at is not None
 
     @property
+    def pausable(self) -> bool:
+        """Whether the attempt makes way by being paused. A prepare step is stopped, and runs again."""
+        return self.task_range.spec.pausable and not self.runs_step
+
+    @property
     def flexible(self) -> bool:
         """Whether a booking may count on stopping this attempt."""
         return self.attempt.yields or self.task_range.spec.preemptible
@@ -122,7 +127,7 @@ class ActiveAttempt:
         own = self.task_range.spec
         if not own.preemptible:
             return False
-        if own.pausable and not (self.is_paused or self.can_pause or self.owes(lane)):
+        if self.pausable and not (self.is_paused or self.can_pause or self.owes(lane)):
             return False
         guaranteed, borrowed = self.guaranteed and not self.beyond_quota, self.attempt.lender == lane.head.job
         if (guaranteed or lane.guaranteed) and self.attempt.group != lane.user_group:
@@ -134,7 +139,7 @@ class ActiveAttempt:
 
         A long grace period must not let anyone keep what is beyond their quota, or guaranteed to others.
         """
-        if self.task_range.spec.pausable:
+        if self.pausable:
             return self.pause_ms
         return self.short_grace_ms if self.beyond_quota or for_guarantee else self.task_range.spec.grace_ms
 
@@ -184,7 +189,7 @@ class ActiveAttempt:
     @property
     def pauses_for_bookings(self) -> bool:
         """An attempt that its user has paused may have come to overlap a booking, so it is paused again."""
-        return self.task_range.spec.pausable or self.attempt.pauses is not None
+        return self.pausable or self.attempt.pauses is not None
 
     @property
     def pause_ms(self) -> int:
@@ -227,7 +232,7 @@ class ActiveAttempt:
 
     def kept_from(self, lane: Lane) -> Amounts:
         """Returns what the attempt still holds after it has yielded to the lane."""
-        return self.kept if self.task_range.spec.pausable and not self.owes(lane) else ()
+        return self.kept if self.pausable and not self.owes(lane) else ()
 
     def ran_ms(self, now: int) -> int:
         """Returns how much of its time limit the attempt has used."""
