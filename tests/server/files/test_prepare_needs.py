@@ -22,8 +22,11 @@ def test_a_step_holds_its_own_needs_and_then_the_command_holds_its(shared):
     assert until(job.logs) == f"2 {2**26} []\n" and job.refresh().state == "preparing"
     assert (free(shared)["cpu"], free(shared)["gpu"]) == (before["cpu"] - 2, before["gpu"])
     assert job.info["prepare_needs"] == {"cpu": 2, "mem": 2**26} and job.info["needs"] == {"cpu": 1, "gpu": 1}
+    (window,) = shared.json("queue")["windows"]
+    assert (window["preparing"], window["prepare_slots_used"]) == ([job.id], 0)
     Path("go").touch()
     assert job.wait(timeout=30).logs() == f"2 {2**26} []\n1 0 [0]\n" and free(shared) == before
+    assert "prepare" not in shared.dibs("show", shared.sh("true").wait(timeout=30).id).stdout
 
 
 @pytest.mark.soak

@@ -129,6 +129,19 @@ def test_a_log_that_the_peer_has_cut_arrives_with_its_start_and_end(sites):
 
 
 @pytest.mark.soak
+def test_a_prepare_step_at_a_peer_has_no_needs_of_its_own(sites):
+    booking = sites.a.client.book(site="b", length="1h")
+    with pytest.raises(DibsError, match="--prepare-cpu cannot be used at another site"):
+        sites.a.sh("true", booking=booking, prepare="true", prepare_cpu=1)
+    sites.a.dibs("config", "set", "kinds.fetch.prepare_cpu", "999")
+    try:
+        job = sites.a.sh("cat made", booking=booking, kind="fetch", prepare="echo step > made").wait(30)
+    finally:
+        sites.a.dibs("config", "unset", "kinds.fetch")
+    assert (job.logs(), job.info["prepare_needs"]) == ("step\n", {})
+
+
+@pytest.mark.soak
 def test_a_job_at_a_peer_cannot_be_entered(sites):
     booking = sites.a.json("book", "add", "--site", "b", "--for", "1h")["id"]
     job = sites.a.sh("echo begun; sleep 100", booking=booking)

@@ -71,4 +71,5 @@ def _lane_row(lane: LaneJson) -> tuple[object, ...]:
 def _window_row(window: WindowJson) -> tuple[object, ...]:
     lists = (window[name] for name in ("preparing", "ready", "earmarked_for"))
     ids = (",".join(ids[:_IDS_SHOWN] + ["..."] * (len(ids) > _IDS_SHOWN)) for ids in lists)
-    return window["worker"], window["running"], f"{len(window['preparing'])}/{window['prepare_slots']}", *ids
+    used = window.get("prepare_slots_used", len(window["preparing"]))
+    return window["worker"], window["running"], f"{used}/{window['prepare_slots']}", *ids

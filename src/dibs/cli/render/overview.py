@@ -95,7 +95,7 @@ def tracks(view: TopJson, width: int) -> list[Text]:
 
 
 def _holder(worker: TrackJson, device: DeviceJson | None, bars: list[BarJson], now: str) -> Text:
-    holders = [bar for bar in bars if bar["state"] in ("running", "active")]
+    holders = [bar for bar in bars if bar["state"] in ("preparing", "running", "active")]
     if device and holders:
         last = max(holders, key=lambda bar: bar["end"] or "~")
         who = ", ".join(dict.fromkeys(bar["user"] for bar in holders if bar["user"]))

@@ -880,6 +880,7 @@ class WindowJson(TypedDict):
     worker: str
     running: int
     prepare_slots: int
+    prepare_slots_used: int
     preparing: list[str]
     ready: list[str]
     earmarked_for: list[str]

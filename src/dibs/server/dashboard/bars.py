@@ -148,10 +148,14 @@ def _end_beyond_booking(run: Run, calendar: Iterable[Claim]) -> int:
 
 
 def running(worker: Worker, start: int, end: int) -> list[Stretch]:
-    """Returns the stretches for running tasks. One job's tasks share a bar, unless their GPUs differ."""
+    """Returns the stretches for running tasks, and for prepare steps that hold needs of their own.
+
+    One job's tasks share a bar, unless their GPUs differ.
+    """
 
     def each() -> Iterator[tuple[object, Stretch]]:
-        for run in worker.attempts():
+        steps = (run for run in worker.staged.values() if run.runs_step)
+        for run in (*worker.attempts(), *steps):
             attempt, grant = run.attempt, run.attempt.grant if run.pause else run.grant
             devices = tuple(device_ids(grant))
             own_end = _end_beyond_booking(run, worker.calendar)
@@ -163,7 +167,7 @@ def running(worker: Worker, start: int, end: int) -> list[Stretch]:
                     attempt.position,
                     grant,
                     devices,
-                    "running",
+                    "preparing" if run.runs_step else "running",
                     attempt.claim,
                     own_end=own_end,
                 )

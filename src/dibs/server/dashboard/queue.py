@@ -54,6 +54,8 @@ class WindowView(Struct):
     ready: list[str]
     """The tasks that have been prepared, or that were sent ahead because they are very short."""
     earmarked_for: list[str]
+    prepare_slots_used: int
+    """A prepare step that has needs of its own uses no slot, whether it waits or runs."""
 
 
 class KindSelectorView(Struct):
@@ -98,11 +100,13 @@ def queue_view(leader: LeaderServices) -> QueueView:
             ]
 
         runs = [*worker.staged.values(), *worker.window.values()]
+        preparing = [r for r in runs if r.task_range.state is State.PREPARING or r.task_range.spec.deferred]
         return WindowView(
             *(worker.name, len(worker.attempts()), worker.machine.prepare_slots),
-            preparing=ids([run for run in runs if run.task_range.state is State.PREPARING]),
-            ready=ids([run for run in runs if run.task_range.state is not State.PREPARING]),
+            preparing=ids(preparing),
+            ready=ids([run for run in runs if run not in preparing]),
             earmarked_for=[str(earmark.job) for earmark in view.earmarks(worker.name)],
+            prepare_slots_used=sum(not (run.runs_step or run.task_range.spec.deferred) for run in preparing),
         )
 
     phases = (("run", view.queue_heads()), ("prepare", view.queue_heads(to_prepare=True)))

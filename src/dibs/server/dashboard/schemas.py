@@ -26,7 +26,7 @@ class Bar(Struct, kw_only=True):
     """A claim's state. For runs, `running`, `succeeded`, `failed` or `stopped`, or `ended` if they differ.
 
     A run is cut at its pauses. A part before a pause is `ran`, the present pause is `paused`, and the
-    part that is planned after it is `resumes`.
+    part that is planned after it is `resumes`. A prepare step that holds needs of its own is `preparing`.
     """
     start: str | None
     """Null for an earmark that is waiting for jobs that have no time limit."""

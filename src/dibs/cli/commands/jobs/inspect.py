@@ -185,7 +185,7 @@ def show(job_id: str, as_json: bool) -> None:
             ("kept in", (job["attempts"] and job["attempts"][-1]["folder"]) or None),
             ("log file", job.get("log_file")),
             ("prepare", job["prepare"]),
-            ("prepare needs", (step := job.get("prepare_needs")) and phrases.amounts(step, {})),
+            ("prepare needs", phrases.amounts(job.get("prepare_needs", {}), {})),
             ("image", job["image"]),
             *((name, shlex.join(job[name])) for name in ("inputs", "outputs")),
             ("same as", job["same_as"] and f"job {job['same_as']}"),

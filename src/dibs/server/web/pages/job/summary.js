@@ -68,7 +68,7 @@ export function summary(job) {
     Recurs: job.cron && `${job.cron} (${job.timezone})`,
     Image: job.image,
     "Prepares with": job.prepare,
-    "Prepare step needs": job.prepare_needs.cpu || job.prepare_needs.all_cpu ? amounts(job.prepare_needs, {}) : null,
+    "Prepare step needs": amounts(job.prepare_needs),
     Requires: job.require.join("; "),
     "Time limit": job.time_s ? duration(1000 * job.time_s) : "none",
     Priority: job.priority,

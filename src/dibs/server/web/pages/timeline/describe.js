@@ -17,7 +17,8 @@ const UNSEEN = ["offline", "lost", "peer"];
 
 export const named = (bar) => bar.id && `${KINDS[bar.kind]} ${bar.id}`;
 export const isLive = (bar) => ["tentative", "confirmed", "active"].includes(bar.state);
-export const isOver = (bar) => bar.to <= now() && !["running", "paused"].includes(bar.state);
+export const isUnderWay = (bar) => ["preparing", "running", "paused"].includes(bar.state);
+export const isOver = (bar) => bar.to <= now() && !isUnderWay(bar);
 
 export function title(bar) {
   if (bar.kind === "more") return `${bar.members.length} more`;
@@ -34,7 +35,7 @@ export function times(bar) {
   const limit = bar.to === Infinity ? ", with no time limit" : ` until ${endText(bar.to)}`;
   if (bar.kind === "overrun") return `may go on from ${endText(bar.from)}${limit}`;
   if (bar.to === Infinity) return `from ${when(bar.from)}${bar.kind === "closing" ? "" : limit}`;
-  const mayEndEarly = ["running", "paused"].includes(bar.state) || (bar.kind === "lease" && bar.state === "active");
+  const mayEndEarly = isUnderWay(bar) || (bar.kind === "lease" && bar.state === "active");
   return periodText(bar.from, bar.to) + (mayEndEarly && !bar.may_outlast ? " at the latest" : "");
 }
 

@@ -1,6 +1,7 @@
 // Arranges one worker's bars in lanes: one for each GPU, and one for everything that uses no GPU.
 
 import { now } from "../live.js";
+import { isUnderWay } from "./describe.js";
 
 const MAX_ROWS = 4;
 const WHOLE_WORKER = ["downtime", "closing"];
@@ -43,7 +44,7 @@ function apart(one, other, slackMs) {
 function pack(bars, slackMs) {
   const filled = [];
   const rest = [];
-  const weight = (bar) => (bar.kind !== "run" ? 0 : ["running", "paused"].includes(bar.state) ? 1 : 2);
+  const weight = (bar) => (bar.kind !== "run" ? 0 : isUnderWay(bar) ? 1 : 2);
   const placed = [];
   for (const bar of bars.toSorted((one, other) => weight(one) - weight(other) || one.from - other.from)) {
     const clear = (row) => row.every((other) => apart(bar, other, slackMs));

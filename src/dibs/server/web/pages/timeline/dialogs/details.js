@@ -26,6 +26,7 @@ function notes(bar, track) {
     bar.kind === "earmark" &&
       "Capacity is set aside here so that the job gets its turn. The plan may change.",
     bar.kind === "run" && bar.count !== 1 && "Several runs are drawn as one. Zooming in may separate them.",
+    bar.state === "preparing" && "The job's prepare step holds this capacity until the step ends.",
     bar.state === "paused" && "The job has given back its CPUs and GPUs, and keeps its memory.",
     bar.state === "resumes" && "This capacity is reserved for the job's way back from its pause.",
     bar.may_outlast && "The job goes on after its booking ends, unless someone else is due the capacity.",

@@ -9,7 +9,7 @@ const JOBS_NAMED = 8;
 /** Names the jobs that were submitted to some claims, and those that only use a bar's spare capacity. */
 async function jobsText(claims, bar) {
   const own = claims.flatMap((claim) => claim.jobs);
-  const running = bar.members.filter((one) => one.state === "running").map((one) => one.id.split(".")[0]);
+  const running = bar.members.filter((one) => ["preparing", "running"].includes(one.state)).map((one) => one.id.split(".")[0]);
   const others = [...new Set(running)].filter((id) => !own.includes(id));
   async function listed(ids) {
     const jobs = await post("/jobs/describe", { ids: ids.slice(0, JOBS_NAMED) });
