@@ -150,7 +150,7 @@ class Scheduler:
             context, admission, tasks, runs, deduplication, prefetch, self.prepare_placement
         )
         self.pause_requests = PauseRequests(
-            context, tasks, fleet, runs, shares, self.ranking, self.quotas, prefetch
+            context, queue, tasks, fleet, runs, shares, self.ranking, self.quotas, prefetch, earmarks
         )
         if snapshot:
             self._load(snapshot)

@@ -171,7 +171,7 @@ def test_an_owners_pause_ends_after_an_hour_if_another_user_waits_for_the_memory
     site.submit("large", mem="4GiB", user="bob")
     site.pass_time("1m")
     assert site.running() == {"long"}
-    assert "job 2 waited for what it kept" in site.notices[0][1]
+    assert "job 2 waits for what it keeps" in site.notices[0][1]
     with pytest.raises(BusyError, match="paused for over an hour, and job 2 waits"):
         site.pause("long")
 
@@ -383,3 +383,91 @@ def test_a_paused_job_is_not_idle():
         step()
         site.apply(events.GpusIdle([("w", (1, 0, 1), HOUR)]))
         assert site.view.idle_holders == {}
+
+
+def test_a_released_job_that_may_be_delayed_again_keeps_its_memory_of_the_quota(site):
+    site.worker(cpu=1, mem="8GiB")
+    site.worker("x", cpu=1, mem="8GiB")
+    site.quota("ada", mem="3GiB")
+    site.submit("long", mem="2GiB", time="1h", require=["name=w"])
+    site.book("bob's", "1h", "5h", user="bob", require=["name=w"])
+    site.pause("long")
+    site.advance("30m")
+    site.resume("long")
+    assert "would exceed ada's quota" in site.check("2h", "1h", mem="2GiB").cause
+    site.pass_time("7h")
+    assert site.book("ada's", "2h", "1h", mem="2GiB")
+
+
+def test_a_job_that_was_paused_for_a_booking_resumes_only_within_its_quota(site):
+    site.worker(cpu=1)
+    site.worker("x", cpu=1)
+    site.quota("ada", cpu=1)
+    site.submit("long", time="1h", require=["name=w"])
+    site.book("bob's", "1h", "1h", user="bob", require=["name=w"])
+    site.book("ada's", "100m", "1h", require=["name=x"])
+    site.pause("long")
+    site.advance("30m")
+    site.resume("long")
+    site.pass_time("95m")
+    assert (site.paused(), site.claims["ada's"].state) == ({"long"}, "active")
+    assert "It cannot resume yet: it would exceed ada's quota." in site.why("long").reasons
+    site.pass_time("40m")
+    assert site.running() == {"long"}
+
+
+def test_a_released_job_does_not_wait_for_a_job_that_waits_for_its_memory(site):
+    site.worker(cpu=2, mem="8GiB")
+    site.submit("blocker", time="1h")
+    site.submit("wide", cpu=2, mem="8GiB", time="1h", user="bob")
+    site.submit("filler", mem="1GiB", time="50m")
+    site.pause("filler", by="root", binding=True)
+    site.pass_time("2h")
+    site.resume("filler", admin=True)
+    site.pass_time("55m")
+    assert site.running() == {"wide"}
+
+
+def test_a_job_that_backfilled_cannot_be_paused_to_keep_memory_from_the_earmark(site):
+    site.worker(cpu=2, mem="8GiB")
+    site.submit("blocker", mem="1GiB", time="1h")
+    site.submit("wide", mem="8GiB", time="1h", user="bob")
+    site.submit("filler", mem="1GiB", time="50m")
+    with pytest.raises(BusyError, match="job 2 has waited since before it started for what it keeps"):
+        site.pause("filler")
+
+
+def test_an_owners_pause_ends_at_once_for_work_within_a_guarantee():
+    site = FakeSite(reclaim_within_ms=10 * MINUTE)
+    site.worker(cpu=2, mem="8GiB")
+    site.group("vision", "bob", guarantee={"mem": "8GiB"})
+    site.submit("brief", mem="4GiB", time="5m")
+    site.pause("brief")
+    site.submit("owed", mem="8GiB", user="bob")
+    site.pass_time("8m")
+    assert site.running() == {"owed"}
+
+
+def test_an_owners_own_queue_does_not_hide_who_waits_for_the_memory(site):
+    site.worker(cpu=2, mem="8GiB")
+    site.submit("long", mem="6GiB", time="1h")
+    site.pause("long")
+    site.check_invariants = False
+    for number in range(210):
+        site.submit(f"own{number}", mem=f"{3000 + number}MiB", priority=1)
+    site.submit("large", mem="4GiB", user="bob")
+    site.advance("61m")
+    assert "waits for what it keeps" in site.notices[0][1]
+
+
+def test_an_owners_pauses_last_no_longer_than_max_time(site):
+    site.worker(cpu=1, mem="8GiB")
+    site.quota("ada", max_time="2h")
+    site.submit("long", mem="8GiB", time="2h")
+    site.pause("long")
+    site.pass_time("119m")
+    assert site.paused() == {"long"}
+    site.pass_time("2m")
+    assert site.running() == {"long"}
+    with pytest.raises(BusyError, match="paused for 2h in all, which is ada's max_time"):
+        site.pause("long")

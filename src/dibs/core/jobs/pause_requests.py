@@ -3,29 +3,34 @@
 A user's pause lasts until it is released, and the attempt then waits for its way back. A paused attempt keeps
 its memory while its time limit stands still, so its owner could keep that memory for ever. Once an attempt
 has been paused for an hour in all, its owner's pause therefore lasts only while nobody waits for what it
-keeps.
+keeps, and never for longer than `max_time`. Work that was promised a start does not wait for that hour.
 """
 
+from collections.abc import Iterable
 from itertools import islice
 
 from dibs.core.events import EventContext, PauseJob, ResumeJob, Target
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
+from dibs.core.placement.earmarks import Earmarks
 from dibs.core.placement.prefetch import Prefetch
 from dibs.core.queue.fair_share import Share
+from dibs.core.queue.queue import Lane, Queue
 from dibs.core.queue.quotas import Quotas
 from dibs.core.queue.ranking import Ranking
+from dibs.core.queue.shape_index import ShapeSet
 from dibs.core.queue.shares import Shares
 from dibs.core.workers.capacity import exceeded, lacking
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import ActiveAttempt
 from dibs.model.errors import BusyError, DibsError, InvalidError, NotAllowedError
-from dibs.model.jobs.pauses import Pause, PauseCause, PausePhase, is_given_back, while_paused
+from dibs.model.jobs.pauses import Pause, PauseCause, PausePhase, while_paused
+from dibs.model.policy import MAX_TIME
 from dibs.model.records import display_name
 from dibs.model.resources import GPU, MEM, PEAK
 from dibs.model.states import State
 from dibs.model.text.timestamps import NEVER
-from dibs.model.text.units import HOUR, MINUTE
+from dibs.model.text.units import HOUR, MINUTE, format_duration
 
 UNCONTESTED_MS = HOUR
 """For this long in all, an owner may keep an attempt paused whoever waits."""
@@ -40,6 +45,7 @@ class PauseRequests:
     def __init__(
         self,
         context: EventContext,
+        queue: Queue,
         tasks: Tasks,
         fleet: Fleet,
         runs: Attempts,
@@ -47,8 +53,10 @@ class PauseRequests:
         ranking: Ranking,
         quotas: Quotas,
         prefetch: Prefetch,
+        earmarks: Earmarks,
     ) -> None:
         self._context = context
+        self._queue = queue
         self._tasks = tasks
         self._fleet = fleet
         self._runs = runs
@@ -57,6 +65,7 @@ class PauseRequests:
         self._ranking = ranking
         self._quotas = quotas
         self._prefetch = prefetch
+        self._earmarks = earmarks
         self._unreviewed: list[ActiveAttempt] = []
         self._reviewed_at = 0
 
@@ -112,10 +121,8 @@ class PauseRequests:
             return BusyError(f"{cannot}: {where} has no RAM free for its GPUs' memory")
         if not (event.binding or run.worker.parent_claim) and (share := self._needed_for_booking(run, event)):
             return BusyError(f"{cannot}: with a booking, what it keeps would exceed {share.name}'s quota")
-        if not event.binding and (waiting := self._contested_by(run)):
-            return BusyError(
-                f"{cannot} again: it has been paused for over an hour, and {waiting} waits for what it keeps"
-            )
+        if not event.binding and (objection := self._objection(run)):
+            return BusyError(f"{cannot}: {objection}")
         return None
 
     def _needed_for_booking(self, run: ActiveAttempt, event: PauseJob) -> Share | None:
@@ -176,21 +183,42 @@ class PauseRequests:
             self._unreviewed, self._reviewed_at = list(self._pauses.held), context.now
         due, self._unreviewed = self._unreviewed[:_MOST_REVIEWED], self._unreviewed[_MOST_REVIEWED:]
         for run in due:
-            if run in self._pauses.held and (waiting := self._contested_by(run)):
+            if run in self._pauses.held and (cause := self._objection(run)):
                 job, user = run.task_range.job, run.task_range.spec.user
-                cause = f"it had been paused for over an hour, and {waiting} waited for what it kept"
                 context.audit("job.resume", job, user, cause)
                 context.changes.notices.append((user, f"job {job} resumes, because {cause}"))
                 self._release(run)
 
-    def _contested_by(self, run: ActiveAttempt) -> str | None:
-        """Names a job or lease that lacks what the attempt keeps, if the attempt's hour is up."""
-        history, worker, own = run.attempt.pauses, run.worker, run.task_range.spec
-        if worker.parent_claim or not history or history.uncharged_ms(self._context.now) < UNCONTESTED_MS:
+    def _objection(self, run: ActiveAttempt) -> str | None:
+        """Says why the attempt's owner may not have it paused now, if anything speaks against that."""
+        own, history, worker = run.task_range.spec, run.attempt.pauses, run.worker
+        if worker.parent_claim:
             return None
-        kept = {name for name, _ in run.grant if not is_given_back(name)}
+        paused_ms = history.uncharged_ms(self._context.now) if history else 0
+        most_ms, words = self._shares.time_limit(MAX_TIME, own.user, own.group)
+        if paused_ms >= most_ms:
+            return f"it has been paused for {format_duration(most_ms)} in all, which is {words}"
+        for earmark in self._earmarks.get(worker, ()):
+            overtaken = earmark.lane.heap and earmark.lane.spec.user != own.user and earmark.predates(run)
+            if overtaken and run in earmark.waits_for and exceeded(earmark.spare, run.kept):
+                return f"{_named(earmark.lane)} has waited since before it started for what it keeps"
+        owed = (
+            lane for lane in self._ranking.guaranteed if lane.heap and lane.user_group != run.attempt.group
+        )
+        if lane := self._first_to_lack(run, owed):
+            return f"{_named(lane)}, which is within its group's guarantee, waits for what it keeps"
+        if paused_ms >= UNCONTESTED_MS:
+            everything = ShapeSet(self._queue.shapes.under({}))
+            others = self._ranking.heads(lambda group: None if group.spec.user == own.user else everything)
+            if lane := self._first_to_lack(run, others):
+                return f"it has been paused for over an hour, and {_named(lane)} waits for what it keeps"
+        return None
+
+    def _first_to_lack(self, run: ActiveAttempt, lanes: Iterable[Lane]) -> Lane | None:
+        """Returns the first of other users' lanes that lacks what the attempt keeps while it is paused."""
+        worker, own, kept = run.worker, run.task_range.spec, dict(run.kept).keys()
         shares, pools = set(self._shares.limiting(own.user, own.group)), self._fleet.pools.free
-        for lane in islice(self._ranking.heads(), _MOST_LANES if kept else 0):
+        for lane in islice(lanes, _MOST_LANES if kept else 0):
             spec = lane.spec
             if over := self._quotas.exceeded_by(lane):
                 shared = not shares.isdisjoint(self._shares.limiting(spec.user, spec.group))
@@ -198,5 +226,9 @@ class PauseRequests:
             else:
                 short = lacking(worker.free, spec.shape.least) if worker.could_hold(spec.shape) else []
             if spec.user != own.user and not kept.isdisjoint(short):
-                return f"{'lease' if spec.lease else 'job'} {lane.head.job}"
+                return lane
         return None
+
+
+def _named(lane: Lane) -> str:
+    return f"{'lease' if lane.spec.lease else 'job'} {lane.head.job}"

@@ -79,7 +79,7 @@ class WaysBack:
         worker, spec, now = run.worker, run.task_range.spec, self._context.now
         for gpu in worker.gpus.denied(device_ids(run.lent), spec.user, Consider.OPEN):
             return f"GPU {gpu} of {worker.name} {worker.gpus.state_of(gpu)}"
-        if worker.parent_claim or not (run.pause and run.pause.cause is PauseCause.REQUEST):
+        if worker.parent_claim or not _is_readmitted(run):
             return None
         for share in () if spec.preemptible else self._shares.limiting(spec.user, spec.group):
             waiting = {other for other in share.runs if other.is_paused and other.counted != other.grant} | {
@@ -91,6 +91,8 @@ class WaysBack:
         if exceeded(self._guarantees.caps_now(spec, worker, now), run.lent):
             return f"what is free is guaranteed to {self._guarantees.for_spec(spec, now).owed_to}"
         for earmark in self._earmarks.get(worker, ()) if run.resumes_by is None else ():
+            if run in earmark.waits_for:  # That job needs what this attempt keeps, so it cannot go first.
+                continue
             in_time = run.remaining_ms(now) <= earmark.gap_ms(now) and not lacking(worker.free, run.lent)
             if earmark.predates(run) and exceeded(earmark.spare, run.lent) and not in_time:
                 kind = "lease" if earmark.lane.spec.lease else "job"
@@ -110,7 +112,7 @@ class WaysBack:
                 self._runs.stop(run, Reason.PREEMPTED)
             if run.attempt.stop or run.pause.held_by:
                 continue
-            if run.pause.cause is PauseCause.REQUEST:
+            if _is_readmitted(run):
                 until = 0  # Quotas and earmarks change while the worker's version stays.
             if self.obstacle(run):
                 continue
@@ -167,6 +169,11 @@ class WaysBack:
             return False
         preempting = (earmark for earmark in self._earmarks.get(worker, ()) if earmark.preempting)
         return not any(exceeded(earmark.spare, run.lent) for earmark in preempting)
+
+
+def _is_readmitted(run: ActiveAttempt) -> bool:
+    """Whether an attempt must fit the quotas again, since a user's pause is the cause of its delay."""
+    return not run.task_range.spec.pausable or bool(run.pause and run.pause.cause is PauseCause.REQUEST)
 
 
 def _in_order(worker: WorkerState, now: int) -> list[ActiveAttempt]:

@@ -10,6 +10,7 @@ from math import exp, log
 
 from dibs.core.workers.capacity import Capacity, exceeded, give, take, within
 from dibs.core.workers.worker import ActiveAttempt
+from dibs.model.jobs.pauses import given_back, while_paused
 from dibs.model.records import GROUP_ACCOUNT, Claim, Quota, SchedulingSpec, UserUsage
 from dibs.model.resources import DEVICE, KIND, MEM, PEAK, Amounts
 from dibs.model.text.timestamps import NEVER
@@ -157,11 +158,12 @@ class Share:
         """
         # An attempt that a booking is to stop counts in full, since that booking may be cancelled.
         held = [
-            (0, run.own_end(run.task_range.spec), run.counted)
+            period
             for run in self.runs
             if not run.task_range.spec.preemptible
             and run not in spared
             and not (run.is_claim and run.task_range.job in spared)
+            for period in _periods_of(run)
         ]
         bookings = self.bookings.values() if bookings is None else bookings
         held += [(one.start, one.end, one.grant) for one in bookings if one.id not in spared]
@@ -186,6 +188,17 @@ def least_left(most: Capacity, periods: Iterable[Period]) -> Capacity:
         (take if begins else give)(left, grant)
         least = within(least, left)
     return least
+
+
+def _periods_of(run: ActiveAttempt) -> tuple[Period, ...]:
+    """Says for how long an attempt counts against a quota.
+
+    One that has been paused may be paused again for a booking, so what it would keep counts with no end.
+    """
+    end = run.own_end(run.task_range.spec)
+    if not run.attempt.pauses or run.attempt.stop:
+        return ((0, end, run.counted),)
+    return (0, end, given_back(run.counted)), (0, NEVER, while_paused(run.counted))
 
 
 def _seniority(run: ActiveAttempt) -> tuple[object, ...]:
