@@ -1,5 +1,7 @@
+import csv
 import gzip
 import os
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -91,6 +93,19 @@ def test_a_sites_own_history_is_replayed_on_other_workers(site):
     same = site.json("simulate", "--history")
     more = site.json("simulate", "--history", "--workers", "4", "--policy", "fifo")
     assert same["jobs"] == more["jobs"] == 4 and same["max_wait_s"] >= 0.9 and more["max_wait_s"] == 0
+
+
+def test_a_pausable_job_of_the_history_is_replayed_as_pausable_and_without_its_pause(site):
+    long = site.sh("until [ -e go ]; do sleep 0.05; done", cpu=2, time="8h", pausable=True)
+    assert "50% in fair share" in site.dibs("show", long.id).stdout
+    site.sh("sleep 0.5; touch go", cpu=2, time="1m").wait()
+    long.wait()
+    figures = site.json("simulate", "--history", "--pause-cost", "1s", "--schedule", "out.csv")
+    shown = site.json("show", long.id)["attempts"][0]
+    lasted = datetime.fromisoformat(shown["ended_at"]) - datetime.fromisoformat(shown["started_at"])
+    rows = [row for row in csv.DictReader(Path("out.csv").read_text().split()) if row["job"] == str(long.id)]
+    ran_s = sum(float(row["end"]) - float(row["start"]) for row in rows) - figures["pauses"]
+    assert figures["pauses"] == len(rows) - 1 == 1 and ran_s <= lasted.total_seconds() - 0.49
 
 
 @pytest.mark.skipif("DIBS_TRACES" not in os.environ, reason="DIBS_TRACES names no folder of traces")

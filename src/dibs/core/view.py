@@ -23,6 +23,7 @@ from dibs.model.policy import Policy, QueueLimits, SelectorQuestion
 from dibs.model.providers import Allocation, Listed, Portion, Provider
 from dibs.model.records import Claim, Group, JobRecord, Quota, SchedulingSpec, Snapshot, TaskRange
 from dibs.model.resources import Amounts, Shape
+from dibs.model.states import State
 
 __all__ = [
     "AllocationReview",
@@ -143,6 +144,12 @@ class SchedulerView:
         """Gives the time at which a lease or booking will stop the task, if that is before its own limit."""
         run = self._core.runs.by_range.get(task_range)
         return run.deadline if run and run.deadline < run.own_end(task_range.spec) else None
+
+    def pausable_charge(self, task: Target | None) -> float:
+        """Gives the part of a pausable task's grant that counts in fair share, or else the site's rate."""
+        runs = filter(None, map(self._core.runs.by_range.get, self.task_ranges(task) if task else ()))
+        unable = any(run.task_range.state is State.RUNNING and not run.supports_pause for run in runs)
+        return 1.0 if unable else self._core.policy.pausable_charge
 
     def output_stall(self, target: Target) -> str | None:
         """Says why a running task of the target is paused, if its worker cannot store its output."""

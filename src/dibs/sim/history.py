@@ -47,6 +47,7 @@ def _arrival(task: Json) -> Arrival:
         limit_ms=task["time_s"] and round(task["time_s"] * SECOND),
         priority=task["priority"],
         preemptible=task["preemptible"],
+        pausable=task.get("pausable", False),  # A server of version 0.1.0 does not say.
     )
     queued_at = round(datetime.fromisoformat(task["queued_at"]).timestamp() * SECOND)
     return Arrival(task["id"], queued_at, max(1, round(task["run_s"] * SECOND)), spec)

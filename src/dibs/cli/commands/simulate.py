@@ -91,7 +91,7 @@ def simulate(
 
     if history == (trace is not None):
         raise InvalidError("give a trace or --history")
-    if pause_cost is not None and not pausable:
+    if pause_cost is not None and not (pausable or history):
         raise InvalidError("--pause-cost: no job would be paused", "add --pausable")
     with error_context("--pause-cost"):
         pause_cost_ms = parse_duration(pause_cost) if pause_cost is not None else 0

@@ -242,6 +242,7 @@ class JobJson(TypedDict):
     build: str | None
     marks: list[MarkJson]
     pausable: bool
+    charge: float | None
     paused: int
     pause: PauseJson | None
     notes: list[str]
@@ -374,6 +375,7 @@ class PastTaskJson(TypedDict):
     time_s: float | None
     grace_s: float
     preemptible: bool
+    pausable: bool
 
 
 class HistoryPageJson(PageJson):

@@ -231,6 +231,8 @@ class JobView(Struct, kw_only=True):
     marks: list[MarkView]
     """Who cancelled, held or limited the job, oldest first. Empty for other users."""
     pausable: bool
+    charge: float | None
+    """The fraction of what a pausable job holds that counts in fair share. Null once the job has ended."""
     paused: int
     """How many of the running tasks are paused, or are on their way there or back."""
     pause: PauseView | None
@@ -372,12 +374,14 @@ class PastTask(Struct):
     user: str
     queued_at: str
     run_s: float
+    """For how long the last attempt ran, without its pauses."""
     needs: Amounts
     needs_up_to: Amounts
     priority: int
     time_s: float | None
     grace_s: float
     preemptible: bool
+    pausable: bool
 
 
 class HistoryPage(Struct):

@@ -11,7 +11,7 @@ from dibs.model.errors import NotFoundError
 from dibs.model.jobs.marks import Mark, MarkKind
 from dibs.model.monitoring.notifications import Delivery, DeliveryState
 from dibs.model.protocol.worker_messages import Files
-from dibs.model.records import Attempt, Outcome, SchedulingSpec, TaskRange, display_name
+from dibs.model.records import Attempt, JobRecord, Outcome, SchedulingSpec, TaskRange, display_name
 from dibs.model.resources import amounts_to_json, device_ids, shape_to_json
 from dibs.model.states import ENDED, After, Kind, Reason, State
 from dibs.model.text.escaping import plural
@@ -250,11 +250,16 @@ class JobViews:
             trace_id=program.trace.id if program.trace and program.trace.sampled else None,
             marks=self._marks(entry, position, counts),
             pausable=spec.pausable,
+            charge=self._charge(job, position) if spec.pausable and ended_at is None else None,
             paused=len(paused),
             pause=pause_view(paused[0]) if paused else None,
             build=entry.build,
         )
         return view if self._caller.admin or self._caller.user == entry.user else _redacted(view)
+
+    def _charge(self, job: JobRecord, position: int | None) -> float:
+        one_task = job.size == 1 or position is not None
+        return self._commit_loop.view.pausable_charge(Target(job.id, position) if one_task else None)
 
     def _marks(self, entry: JobEntry, position: int | None, counts: dict[State, int]) -> list[MarkView]:
         if not (self._caller.admin or self._caller.user == entry.user):
@@ -461,6 +466,7 @@ class JobViews:
                 time_s=_seconds(spec.limit_ms),
                 grace_s=spec.grace_ms / 1000,
                 preemptible=spec.preemptible,
+                pausable=spec.pausable,
             )
             for job, position, queued_at, run_ms, spec in found
         ]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct, json
 
+from dibs.model.jobs.pauses import PauseHistory
 from dibs.model.records import Attempt, AttemptKey, Claim, Dependency, JobRecord, SchedulingSpec, TaskRange
 from dibs.model.states import ENDED, After, State
 from dibs.model.text.timestamps import NEVER
@@ -243,19 +244,23 @@ class Queries:
     def history(self, after: tuple[int, int], most: int) -> list[tuple[int, int, int, int, SchedulingSpec]]:
         """Returns the next ended tasks that ran, past the job and position in `after`.
 
-        Each is a tuple of job, position, time queued, run time and scheduling spec.
+        Each is a tuple of job, position, time queued, run time without pauses, and scheduling spec.
         """
         found = self._execute(
-            f"""SELECT s.job, s.first, s.queued_at, a.ended_at - a.started_at, s.terms
+            f"""SELECT s.job, s.first, s.queued_at, a.ended_at - a.started_at, s.terms, a.pauses
             FROM spans s JOIN attempts a ON a.job = s.job AND a.position = s.first AND a.number = s.attempts
             WHERE (s.job, s.stop) > (?, ?) AND s.ended_at IS NOT NULL AND s.{rows.NOT_PRUNED}
             ORDER BY s.job, s.stop LIMIT ?""",
             (after[0], after[1] + 1, most),
         )
         return [
-            (job, first, queued_at, ran, self._specs.get(spec_id))
-            for job, first, queued_at, ran, spec_id in found
+            (job, first, queued_at, max(0, ran - _paused_ms(pauses)), self._specs.get(spec_id))
+            for job, first, queued_at, ran, spec_id, pauses in found
         ]
+
+
+def _paused_ms(pauses: bytes | None) -> int:
+    return json.decode(pauses, type=PauseHistory).freed_ms if pauses else 0
 
 
 def _one_of(states: Sequence[State]) -> str:

@@ -204,6 +204,7 @@ def show(job_id: str, as_json: bool) -> None:
             ("priority", job["priority"] or None),
             ("group", job.get("group")),
             ("kind", ", ".join(kind for kind in kinds if kind)),
+            ("charge", (charge := job.get("charge")) and f"{charge * 100:g}% in fair share"),
             ("build", job.get("build")),
             ("lease", job["lease"]),
             ("booking", job["booking"]),

@@ -57,6 +57,7 @@ export function summary(job) {
     job.kind,
     job.service && "service",
     job.pausable ? "pausable" : job.preemptible && "preemptible",
+    job.charge && `counts ${Math.round(job.charge * 100)}% in fair share`,
     job.each_worker && "on each worker",
     job.nodes > 1 && `on ${job.nodes} workers at once`,
   ];
