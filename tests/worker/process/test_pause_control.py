@@ -1,6 +1,8 @@
 """A site pauses jobs on GPUs, whichever of its processes dies meanwhile. The driver is a stand-in."""
 
+import os
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from tests.support.pauses import await_phase, is_stopped
 
 pytestmark = pytest.mark.soak
 MIB = 2**20
+FLAGS = ("--cpu", "2", "--mem", "6GiB", "--gpu-ids", "0", "--pause-gpus")
 
 
 @pytest.fixture
@@ -21,7 +24,7 @@ def cuda(nvml):
 @pytest.fixture
 def site(cuda, cold):
     cuda.nvml.cards[0].set(total=4 << 30)
-    return cold.start("--cpu", "2", "--mem", "6GiB", "--gpu-ids", "0", "--pause-gpus")
+    return cold.start(*FLAGS)
 
 
 def start(site, name="long", **options):
@@ -135,3 +138,40 @@ def test_a_job_survives_a_kill_at_every_step_of_pausing_and_resuming(site, cuda,
         )
     finish(job)
     assert cuda.calls(pid) == ["Lock", "Checkpoint", "Restore", "Unlock"] * 2
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_an_order_that_is_lost_when_server_and_worker_both_die_is_carried_out_later(site, cuda, paused):
+    job, pid = start(site)
+    if paused:
+        job.pause()
+    os.kill(worker := site.worker_pid, signal.SIGSTOP)
+    command = site.spawn("resume" if paused else "pause", job.id)
+    await_phase(job, "resuming" if paused else "pausing")
+    command.kill()
+    kill(site.server_pid, worker)
+    assert is_stopped(pid) == paused
+    site.start(*FLAGS)
+    await_phase(job, None if paused else "paused")
+    assert is_stopped(pid) != paused == cuda.is_on_gpu(pid)
+    if not paused:
+        job.resume()
+    finish(job)
+
+
+def test_a_job_that_is_paused_stays_so_and_can_resume_if_its_worker_no_longer_pauses_on_gpus(site, cuda):
+    job, pid = start(site)
+    job.pause()
+    os.kill(worker := site.worker_pid, signal.SIGSTOP)
+    for verb, phase in (("resume", "resuming"), ("pause", "pausing")):
+        command = site.spawn(verb, job.id)
+        await_phase(job, phase)
+        command.kill()
+    kill(site.server_pid, worker)
+    cuda.fail("Lock")
+    site.start(*FLAGS)
+    assert not site.client.workers()[0]["pauses_gpus"]
+    await_phase(job, "paused")
+    assert is_stopped(pid)
+    job.resume()
+    finish(job)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from dibs.core.claims.deadlines import Deadlines
 from dibs.core.events import Dispatch, EventContext
 from dibs.core.jobs.more_memory import MoreMemory
-from dibs.core.jobs.pauses import PAUSED_GRACE_MS, Pauses
+from dibs.core.jobs.pauses import Pauses
 from dibs.core.jobs.retry_policy import apply_retry_policy, wants_another_attempt
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.queue.queue import Lane
@@ -21,6 +21,7 @@ from dibs.core.queue.shares import Shares
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model.jobs import prepare_needs
+from dibs.model.jobs.pauses import PAUSED_GRACE_MS
 from dibs.model.protocol.worker_messages import Limit, StopAttempt
 from dibs.model.records import Attempt, Outcome, SchedulingSpec, TaskRange, WorkerInfo
 from dibs.model.resources import Amounts

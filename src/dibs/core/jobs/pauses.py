@@ -22,12 +22,9 @@ from dibs.model.jobs.pauses import REMEMBERED_PAUSES, Pause, PauseCause, PauseHi
 from dibs.model.protocol.worker_messages import PauseState, SetPaused
 from dibs.model.states import Kind
 from dibs.model.text.timestamps import NEVER
-from dibs.model.text.units import SECOND
 
 K = TypeVar("K")
 
-PAUSED_GRACE_MS = 10 * SECOND
-"""The longest grace period of an attempt that is stopped while paused, since it runs on others' CPUs."""
 _FOR = {
     PauseCause.PRIORITY: "for {}, which has a higher priority",
     PauseCause.QUOTA: "for {}, since it was beyond a quota",

@@ -12,8 +12,11 @@ from functools import lru_cache
 from msgspec import Struct, field
 
 from dibs.model.resources import CPU, DEVICE, GPU, MEM, PEAK, Amounts
+from dibs.model.text.units import SECOND
 
 REMEMBERED_PAUSES = 100
+PAUSED_GRACE_MS = 10 * SECOND
+"""The longest grace period of an attempt that ends while paused, since it runs on others' CPUs."""
 
 
 class PausePhase(StrEnum):

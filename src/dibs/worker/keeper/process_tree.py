@@ -116,7 +116,7 @@ class ProcessTree:
         return self._paused_ms + (0 if self._paused_at is None else clock.steady() - self._paused_at)
 
     def stop_clock(self) -> None:
-        """Suspends the limits of time and memory, and the warning signal, until `start_clock`."""
+        """Suspends the time limit and its warning signal until `start_clock`."""
         self._paused_ms, self._paused_at = self.paused_ms, clock.steady()
 
     def start_clock(self) -> None:
@@ -129,12 +129,15 @@ class ProcessTree:
     def stop(self, reason: Reason, detail: str | None = None, grace_ms: int | None = None) -> None:
         """Arranges to send TERM, and KILL after the grace period. `grace_ms` can only shorten that period."""
         if grace_ms is not None:
-            self._grace_ms = min(self._grace_ms, grace_ms)
-            if self._kill_at != NEVER:
-                self._kill_at = min(self._kill_at, clock.steady() + grace_ms)
+            self.shorten_grace(grace_ms)
         if self._cause is None and self._status is None:
             self._cause = (reason, detail)
         self._term_at = min(self._term_at, clock.steady())
+
+    def shorten_grace(self, grace_ms: int) -> None:
+        self._grace_ms = min(self._grace_ms, grace_ms)
+        if self._kill_at != NEVER:
+            self._kill_at = min(self._kill_at, clock.steady() + grace_ms)
 
     def wait_ms(self) -> int:
         """Returns how long it is until `advance` has something to do, if no process ends first."""
@@ -246,7 +249,9 @@ class ProcessTree:
     def _sample(self, now: int) -> None:
         began_s, processes = time.process_time(), self._processes
         processes.refresh()
-        if processes.version != self._sampled_version and self._paused_at is None:
+        # NVML's figure may be less than the RAM that the driver takes for a GPU's memory.
+        off_gpu = self._paused_at is not None and self._extra_bytes
+        if processes.version != self._sampled_version and not off_gpu:
             self._sampled_version = processes.version
             self._check_memory(self._own_pids(processes.pids))
         longest_ms = _SAMPLE_MS if self._mem_limit_bytes else _UNLIMITED_SAMPLE_MS

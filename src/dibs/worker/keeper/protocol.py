@@ -97,6 +97,8 @@ class ChangePause(Message, tag="ChangePause"):
     """The GPUs that the attempt must leave."""
     cpus: tuple[int, ...] = ()
     """The CPUs to which a confined attempt is pinned from now on."""
+    refusal: str | None = None
+    """Why a pause must fail, unless the attempt is paused already, which only its keeper knows."""
 
     @property
     def key(self) -> AttemptKey:

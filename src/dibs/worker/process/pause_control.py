@@ -61,12 +61,12 @@ class PauseControl:
 
     def _try_to_send(self, order: SetPaused) -> bool:
         devices = self._state.granted_devices(order.key) if order.paused else []
+        if devices and not (self.on_gpus and self._gpus.uuids.keys() >= set(devices)):
+            change = ChangePause(order, refusal="its worker does not pause jobs on GPUs")
+        else:
+            change = ChangePause(order, tuple(self._gpus.uuids[one] for one in devices))
         try:
-            if devices and not self.on_gpus:
-                raise InvalidError("its worker does not pause jobs on GPUs")
-            return self._pool.change_pause(
-                ChangePause(order, tuple(self._gpus.uuids[one] for one in devices))
-            )
+            return self._pool.change_pause(change)
         except InvalidError as error:
             self._settle(
                 PauseState(order.key, order.number, False, failure=error.message if order.paused else None)

@@ -25,6 +25,8 @@ from dibs.worker.keeper import main
 from dibs.worker.keeper.pausing import driver_process, gpu_checkpoint, pauser
 driver_process.PATIENCE_MS = int(os.environ.get("PATIENCE_MS", driver_process.PATIENCE_MS))
 gpu_checkpoint._LEAVING_MS = pauser._WATCH_MS = 100
+pauser._MOST_CONTINUED_MS = pauser.PAUSED_GRACE_MS = 1000
+{}
 main.main()
 """
 
@@ -37,11 +39,14 @@ class RealKeeper:
         self._process = self._connection = None
         self._orders, self._gpus = 0, ()
 
-    def run(self, command, gpus=(), mem=None, launch=None, **fields):
-        """Starts the keeper with a line of shell, or a list of words. `gpus` are the stand-in's cards."""
+    def run(self, command, gpus=(), mem=None, launch=None, setup="", grace_ms=5000, **fields):
+        """Starts the keeper with a line of shell, or a list of words.
+
+        `gpus` are the stand-in's cards, and `setup` is Python that the keeper runs first.
+        """
         os.makedirs(self._home.logs)
         with unix.listen(str(self._folder / "sock")) as listener, open("journal", "wb") as journal:
-            argv = [sys.executable, "-c", IMPATIENT_KEEPER, self._home.path, "keeper"]
+            argv = [sys.executable, "-c", IMPATIENT_KEEPER.format(setup), self._home.path, "keeper"]
             self._process = subprocess.Popen(argv, stdin=listener, stdout=journal)
         self.reconnect()
         self._gpus = tuple(card.uuid for card in gpus)
@@ -49,7 +54,7 @@ class RealKeeper:
         grant = (("cpu", 1000), *([("mem", mem)] if mem else []))
         environment = json.dumps(dict(os.environ)).encode()
         variables = {"CUDA_VISIBLE_DEVICES": ",".join(self._gpus)}
-        start = Start(KEY, grant, argv, str(Path.cwd()), environment, variables, 0o22, 5000, **fields)
+        start = Start(KEY, grant, argv, str(Path.cwd()), environment, variables, 0o22, grace_ms, **fields)
         self.send(Launch(start, str(self._folder), **launch or {}))
         return self
 
@@ -73,9 +78,9 @@ class RealKeeper:
         self._received.remove(found[0])
         return found[0]
 
-    def order(self, paused, spare_bytes=2**30, cpus=()):
+    def order(self, paused, spare_bytes=2**30, cpus=(), refusal=None):
         self._orders += 1
-        self.send(ChangePause(SetPaused(KEY, self._orders, paused, spare_bytes), self._gpus, cpus))
+        self.send(ChangePause(SetPaused(KEY, self._orders, paused, spare_bytes), self._gpus, cpus, refusal))
 
     def answer(self):
         """Returns the answer to the latest order, or the result if the attempt ends first."""

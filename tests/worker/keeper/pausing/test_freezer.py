@@ -2,7 +2,9 @@
 
 import os
 import signal
+import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -90,6 +92,76 @@ def test_a_paused_job_that_somebody_continues_is_stopped_again_and_a_signal_wait
     assert keeper.pause().paused
     assert not keeper.resume().paused
     assert keeper.outcome().exit_code == 9
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("hides", [False, True])
+def test_a_paused_job_that_is_kept_running_is_killed(keeper, hides):
+    keeper.run("echo $$ > pid; while :; do :; done")
+    pid = pid_in("pid")
+    assert keeper.pause().paused
+    deadline = time.monotonic() + 30
+    with suppress(ProcessLookupError):
+        while time.monotonic() < deadline:
+            os.kill(pid, signal.SIGCONT)
+            time.sleep(0.01)
+            if hides:
+                os.kill(pid, signal.SIGSTOP)
+                time.sleep(0.05)
+        pytest.fail("the job still runs")
+    outcome = keeper.outcome()
+    assert outcome.reason == "signal" and "SIGCONT kept its processes running" in outcome.detail
+
+
+@pytest.mark.soak
+def test_a_paused_job_that_is_continued_keeps_to_its_memory(keeper):
+    code = "import os, signal, time; signal.signal(10, lambda *_: [b'x' * 2**27, time.sleep(300)]);"
+    code += "open('pid', 'w').write(str(os.getpid())); time.sleep(300)"
+    keeper.run([sys.executable, "-c", code], mem=2**26, setup="pauser._WATCH_MS = 300_000")
+    pid = pid_in("pid")
+    keeper.pause()
+    os.kill(pid, signal.SIGUSR1)
+    os.kill(pid, signal.SIGCONT)
+    assert keeper.outcome().reason == "memory"
+
+
+@pytest.mark.soak
+def test_what_outlives_the_command_of_a_paused_job_has_only_a_short_grace_period(keeper):
+    keeper.run("(trap '' TERM; echo $$ > pid; sleep 300) & wait", grace_ms=300_000)
+    pid = pid_in("pid")
+    keeper.pause()
+    os.kill(pid, signal.SIGKILL)
+    assert keeper.outcome().reason == "signal"
+
+
+@pytest.mark.soak
+def test_a_worker_that_may_no_longer_pause_a_job_is_told_if_the_job_is_paused_already(keeper):
+    keeper.run(gate("done"))
+    keeper.pause()
+    answer = keeper.pause(refusal="no")
+    assert (answer.paused, answer.failure, keeper.states()) == (True, None, STOPPED)
+    keeper.resume()
+    answer = keeper.pause(refusal="no")
+    assert (answer.paused, answer.failure) == (False, "no") and not keeper.states() & STOPPED
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("has_command", [False, True])
+def test_a_docker_job_is_paused_only_while_no_guest_runs_a_command(keeper, has_command):
+    setup = f"""
+import types
+def as_in_docker(launch, tree, meter, *rest):
+    tree.guests.add(int(open("{Path.cwd()}/guest").read()))
+    meter = types.SimpleNamespace(is_docker=True, container_pids=tree.job_pids)
+    return pauser.Pauser(launch, tree, meter, *rest)
+main.Pauser = as_in_docker
+"""
+    guest = "sleep 300 & echo $$ > guest; wait" if has_command else "echo $$ > guest; exec sleep 300"
+    keeper.run(f"sh -c '{guest}' & echo $$ > pid; wait", setup=setup)
+    pid, _ = pid_in("pid"), pid_in("guest")
+    answer = keeper.pause()
+    assert answer.paused == (status(pid) in STOPPED) == (not has_command)
+    assert ("has entered its Docker container" in (answer.failure or "")) == has_command
 
 
 @pytest.mark.soak

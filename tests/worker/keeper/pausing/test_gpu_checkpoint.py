@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from dibs.model.protocol.worker_messages import StopAttempt
+from dibs.worker.keeper.protocol import Confinement
 from tests.support import nvml as nvml_errors
 from tests.support.cuda_checkpoint import CRASH, HANG, NOT_SUPPORTED, RUIN, STAY, FakeCuda, counter
 from tests.support.live_site import kill, pid_in, until
@@ -105,6 +106,59 @@ def test_the_driver_is_not_called_unless_the_memory_is_known_to_fit(keeper, cuda
     assert_unharmed(keeper)
 
 
+CGROUP_OF_PLAIN_FILES = """
+import pathlib, types
+from dibs.worker.keeper.confinement.confiner import Confiner
+Confiner._scope = types.SimpleNamespace(new_cgroup=lambda *_: pathlib.Path("cgroup").absolute())
+"""
+
+
+def run_in_cgroup(keeper, cuda):
+    """Runs a job that has 100 MiB and 2 MiB of GPU memory, and returns the file of its cgroup's limit."""
+    Path("cgroup").mkdir()
+    launch = {"confinement": Confinement((), {}, True)}
+    run_two(keeper, cuda, mem=100 * MIB, launch=launch, setup=CGROUP_OF_PLAIN_FILES)
+    return Path("cgroup/memory.max")
+
+
+@pytest.mark.soak
+def test_a_cgroup_has_room_for_the_gpu_memory_for_as_long_as_that_is_in_ram(keeper, cuda):
+    (limit := run_in_cgroup(keeper, cuda)).touch()
+    for paused, call in ((True, "Checkpoint"), (False, "Restore")):
+        cuda.fail(call, HANG)
+        keeper.order(paused)
+        until(lambda: call in cuda.calls())  # noqa: B023
+        assert int(limit.read_text()) == 102 * MIB
+        cuda.mend()
+        assert keeper.answer().paused == paused
+    assert int(limit.read_text()) == 100 * MIB
+    assert_unharmed(keeper)
+
+
+@pytest.mark.soak
+def test_a_job_runs_on_unharmed_if_the_limit_of_its_cgroup_cannot_be_raised(keeper, cuda):
+    run_in_cgroup(keeper, cuda).mkdir()
+    assert keeper.pause().failure == "the limit of its cgroup cannot be changed: Is a directory"
+    assert cuda.calls() == []
+    assert_unharmed(keeper)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("engine", "mem_mib", "fits"), [("podman", 60, False), ("podman", 200, True), ("apptainer", 60, True)]
+)
+def test_gpu_memory_must_fit_within_a_limit_that_an_engine_has_set(keeper, cuda, engine, mem_mib, fits):
+    setup = f"""
+from msgspec.structs import replace
+main.Pauser = lambda launch, *rest: pauser.Pauser(replace(launch, engine="{engine}"), *rest)
+"""
+    run_two(keeper, cuda, mebibytes=30, mem=mem_mib * MIB, setup=setup)
+    answer = keeper.pause()
+    assert answer.paused if fits else "60MiB of GPU memory, and its container has only" in answer.failure
+    keeper.resume()
+    assert_unharmed(keeper)
+
+
 @pytest.mark.soak
 @pytest.mark.parametrize("call", ["Restore", "Unlock"])
 @pytest.mark.parametrize("fault", [NOT_SUPPORTED, CRASH, HANG])
@@ -131,7 +185,7 @@ def test_a_restore_waits_until_the_gpu_has_room(keeper, cuda):
     keeper.pause()
     (card := cuda.nvml.cards[0]).set(used=card.total - card.reserved - MIB)
     keeper.order(False)
-    until(lambda: len(keeper.processes()) > 3 and keeper.processes()[-1].cpu_times().user > 0)
+    until(lambda: keeper.states() - {psutil.STATUS_STOPPED})  # The driver process is asking for room.
     assert keeper.pause().paused and "Restore" not in cuda.calls()
     keeper.order(False)
     card.set(used=0)

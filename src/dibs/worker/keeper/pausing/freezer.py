@@ -44,6 +44,13 @@ class Freezer:
                 raise PauseError(f"its processes did not all stop within {_PATIENCE_MS // 1000} s")
             yield min(1 + waited_ms // 10, 50)
 
+    def finds_running(self) -> bool:
+        """Whether a process has neither stopped, nor is only kept from stopping by a wait in the kernel."""
+        return any(
+            not (linux.is_pending(pid, signal.SIGSTOP) or linux.thread_states(pid) <= _HALTED)
+            for pid in self._list_pids()
+        )
+
     def _stop(self, pids: list[int], halted: frozenset[str]) -> set[int]:
         """Signals the topmost processes that still run, and returns all that do."""
         moving: set[int] = set()

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from dibs.model.errors import unexpected
+from dibs.model.jobs.pauses import PAUSED_GRACE_MS
 from dibs.model.protocol.worker_messages import PauseState
 from dibs.model.resources import MEM
 from dibs.model.states import Reason
@@ -31,6 +32,8 @@ from dibs.worker.machine import linux
 
 _WATCH_MS = 2000
 """How often a paused attempt is searched for processes that somebody has continued."""
+_MOST_CONTINUED_MS = 10_000
+"""An attempt is killed once it has run for this long during its pauses, uncharged and on others' CPUs."""
 _ASK_AGAIN_MS = 500
 
 
@@ -51,7 +54,7 @@ class Pauser:
         """The answer to `change`, once that has been carried out."""
         self.holds = False
         """Whether the attempt is paused, or is on its way there or back."""
-        self.due_at = 0
+        self.due_at = self._continued_ms = 0
         self._freezer = Freezer(self._pids)
         self._driver = DriverProcess(lambda pid: self._tree.helpers.add(pid))
         self._gpus = GpuCheckpoint(self._driver, ())
@@ -69,6 +72,8 @@ class Pauser:
         """Takes the next step if it is due. A function call that starts again has a new tree."""
         self._tree = tree
         if tree.ending:
+            if self.holds and self.change.order.paused:
+                tree.shorten_grace(PAUSED_GRACE_MS)
             self.close()
         elif clock.steady() >= self.due_at:
             try:
@@ -90,10 +95,7 @@ class Pauser:
         while True:
             change = self.change
             if self.answer and self.holds:
-                yield _WATCH_MS
-                if self.answer:
-                    with suppress(PauseError):
-                        yield from self._freezer.freeze()
+                yield from self._watch(_WATCH_MS)
             elif self.answer:
                 yield NEVER
             elif change.order.paused and not (self.holds or self._has_started()):
@@ -104,7 +106,24 @@ class Pauser:
                 yield from self._resume(change.cpus)
                 self._settle(change, None)
             else:
-                yield _ASK_AGAIN_MS
+                yield from self._watch(_ASK_AGAIN_MS)
+
+    def _watch(self, wait_ms: int) -> Steps[None]:
+        """Waits, and then stops the processes that somebody has continued, and counts how long they ran."""
+        began, cpu_ms = clock.steady(), self._cpu_ms()
+        yield wait_ms
+        if running := self._freezer.finds_running():
+            with suppress(PauseError):
+                yield from self._freezer.freeze()
+        passed_ms = clock.steady() - began
+        self._continued_ms += passed_ms if running else min(passed_ms, max(0, self._cpu_ms() - cpu_ms))
+        if self._continued_ms > _MOST_CONTINUED_MS:
+            detail = "it was killed, since SIGCONT kept its processes running while it was paused"
+            self._tree.stop(Reason.SIGNAL, detail, grace_ms=0)
+            yield 0
+
+    def _cpu_ms(self) -> int:
+        return sum(map(linux.cpu_ms, self._pids()))
 
     def _settle(self, change: ChangePause, failure: str | None) -> None:
         self._driver.close()
@@ -115,6 +134,8 @@ class Pauser:
 
     def _pause(self, change: ChangePause) -> Steps[str | None]:
         """Pauses the attempt, or else lets it run on and returns why."""
+        if change.refusal:
+            return change.refusal
         self.holds, self._gpus = True, GpuCheckpoint(self._driver, change.gpu_uuids)
         self._tree.stop_clock()
         try:
@@ -142,7 +163,8 @@ class Pauser:
         self._freezer.thaw(self._gpus.pids)
         yield from self._gpus.restore()
         self._gpus = GpuCheckpoint(self._driver, ())
-        self._allow_memory(0)
+        with suppress(PauseError):  # The keeper still enforces the attempt's own limit.
+            self._allow_memory(0)
         self._let_run()
         self.holds = False
 
