@@ -225,8 +225,7 @@ class Greedy(Scenario):
         firm, whole = self._held()
         if self._waiting:
             job, since = self._waiting
-            contested = {"licence": self._quota["licence"]} if self._pooled else QUOTA
-            beyond = any(whole[name.replace("mem", "mem_peak")] > most for name, most in contested.items())
+            beyond = any(whole[name.replace("mem", "mem_peak")] > most for name, most in self._quota.items())
             if any(key[0] == job for key in self.checkers.started):
                 self._waiting = None
                 self.waits.append(now - since)

@@ -202,8 +202,10 @@ class Scheduler:
         # be stopped at the booking's end tries the common capacity first.
         self._serve_claims(may_yield=False)
         self._placement.decide()
-        if self.fleet.pools.divisions and self.fleet.preemptible:
-            reclaim_pools(self.fleet.pools, self.runs, self.context.now)
+        pools = self.fleet.pools
+        contested = pools.divisions and (self.fleet.preemptible or pools.reclaimed_for)
+        if contested and reclaim_pools(pools, self.runs, self.context.now):
+            self._placement.decide()
         if self.runs.pauses.workers:
             self.ways_back.resume(pausable_too=True)
         self._serve_claims(may_yield=True)

@@ -284,3 +284,12 @@ def test_what_starts_beside_a_booking_that_waits_for_a_slow_stop_is_left_to_run(
     assert "beside" in site.running() and site.told_to_stop() == {"slow to stop"}
     site.finish("slow to stop")
     assert site.claims["b"].state == "active" and site.running() == {"beside"}
+
+
+def test_a_booking_leaves_a_waiting_job_time_to_start(site):
+    site.worker(cpu=4)
+    site.book("before", "0s", "1h", cpu=4)
+    site.submit("waits", cpu=4, time="2h", user="bob", priority=1)
+    site.book("after", "0s", "1h", cpu=4, asap=True)
+    site.advance("1h1s")  # No tick comes in the very instant in which it is due.
+    assert site.running() == {"waits"}

@@ -231,7 +231,7 @@ def test_a_paused_job_keeps_its_part_of_a_pool(site):
     assert site.view.pools_free["licence"] == 0 and site.why("waits").blocked_by == ["job"]
     assert site.named(site.check("20h", "1h", resource=ONE, alone=True).in_the_way) == ["job", "waits"]
     site.pass_time("62m")
-    assert site.running() == {"job"} and "job 2 waited for what it kept" in site.notices[0][1]
+    assert site.running() == {"job"} and "job 2 waits for what it keeps" in site.notices[0][1]
 
 
 @pytest.mark.parametrize("alone", [True, False])
@@ -337,9 +337,45 @@ def test_what_is_held_beyond_a_quota_is_taken_back_for_a_job_that_waits(site):
     assert site.running() == {"greedy.0", "modest.0"} and not site.told_to_stop()
 
 
-def test_a_job_beyond_its_quota_of_cpus_gives_a_pool_back_too(site):
+@pytest.mark.parametrize(("needs", "started"), [({}, {"modest"}), ({"require": ["name=a"]}, set())])
+def test_a_first_job_that_waits_for_cpus_shields_no_work_beyond_a_quota(site, needs, started):
     site.quota("ada", cpu=1)
-    site.submit("greedy", cpu=2, resource=TWO, preemptible=True)
+    site.submit("busy", cpu=4, require=["name=a"], user="eve")
+    site.submit("greedy", cpu=2, resource=ONE, preemptible=True)
+    site.submit("first", resource=ONE, require=["name=a"], priority=1)
+    assert not site.told_to_stop()
+    site.submit("modest", resource=ONE, user="bob", **needs)
+    assert site.told_to_stop() == {"greedy"}
+    site.finish("greedy")
+    assert site.running() == {"busy"} | started
+    assert started or site.why("greedy").blocked_by[:2] == ["first", "modest"]
+
+
+def test_a_first_job_that_cannot_be_helped_shields_no_work_beyond_a_quota(site):
+    site.quota("ada", cpu=1)
+    site.submit("holds", resource=ONE, user="eve")
+    site.submit("greedy", cpu=2, resource=ONE, preemptible=True)
+    site.submit("first", resource=TWO, priority=1)
+    assert not site.told_to_stop()
+    site.submit("modest", resource=ONE, user="bob")
+    site.finish(*site.told_to_stop())
+    assert site.running() == {"holds"}
+
+
+def test_a_pool_and_a_worker_are_taken_back_at_the_same_time(site):
+    site.quota("ada", cpu=1)
+    site.submit("pool", cpu=2, resource=TWO, preemptible=True, require=["name=a"], grace="1m")
+    site.submit("cpus", cpu=4, preemptible=True, require=["name=b"], grace="10s")
+    site.submit("modest", resource=ONE, require=["name=b"], user="bob")
+    assert site.told_to_stop() == {"pool", "cpus"}
+    site.pass_time("1m")
+    assert site.started == ["pool", "cpus", "modest"]
+
+
+@pytest.mark.parametrize("options", [{}, {"service": True}, {"pausable": True}])
+def test_a_job_beyond_its_quota_of_cpus_gives_a_pool_back_too(site, options):
+    site.quota("ada", cpu=1)
+    site.submit("greedy", cpu=2, resource=TWO, preemptible=True, **options)
     site.submit("modest", resource=ONE, user="bob")
     assert site.told_to_stop() == {"greedy"}
 

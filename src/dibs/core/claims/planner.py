@@ -241,7 +241,8 @@ class Planner:
             else:
                 start = max(self._now, earmark.start)
                 spec = earmark.lane.spec  # A task within a guarantee must not be left just a gap.
-                end = min(NEVER, start + (spec.claim_ms if earmark.lane.guaranteed else needed_ms(spec)))
+                length_ms = spec.claim_ms if earmark.lane.guaranteed else needed_ms(spec)
+                end = min(NEVER, start + length_ms + _LATE_START_MS)
                 timeline.reserve(earmark.expected_grant(start, end), start, end)
         return timeline
 

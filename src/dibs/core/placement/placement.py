@@ -22,6 +22,7 @@ only at the few best lanes, at the workers in `Fleet.placement_dirty` and at the
 from collections.abc import Callable, Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.timeline import Timeline, beside_paused, needed_ms, needed_on, unbooked
@@ -214,9 +215,10 @@ class Placement:
             if lane.unschedulable_at_version == fleet.capacity_version or not (may_earmark or may_preempt):
                 continue
             if limited and (self._quotas.exceeded_by(lane) or self._guarantees.hold_back(lane)):
-                if not (may_earmark and self._awaits_gap_in_pools(lane)):
+                # A lane for which a pool is being freed has its worker freed meanwhile, and not afterwards.
+                may_preempt = lane in fleet.pools.reclaimed_for and not self._guarantees.hold_back(lane)
+                if not (may_preempt or (may_earmark and self._awaits_gap_in_pools(lane))):
                     continue
-                may_preempt = False
             elif self._try_start_nearby(lane, nearby, most_cpu, earmarks) or (
                 lane in had and had[lane].preempting and self._start_after_preemption(lane, earmarks)
             ):
@@ -224,6 +226,8 @@ class Placement:
             made = self._preempt(lane, earmarks) if may_preempt else []
             if not made and may_earmark:
                 made = self._earmark(lane, had.get(lane), earmarks)
+                if lane in fleet.pools.reclaimed_for:
+                    made = [replace(earmark, preempting=True, version=-1) for earmark in made]
             for earmark in made:
                 earmarks.setdefault(earmark.worker, []).append(earmark)
             if made:

@@ -1,7 +1,7 @@
 """Takes back the site resources that preemptible attempts hold beyond a quota, once others wait for them.
 
-No other attempt is preempted to free a pool. The first lane of a pool has its part reserved, so the victims
-cannot take that part again.
+No other attempt is preempted to free a pool. The first two lanes of a pool have their parts reserved against
+work beyond a quota, so the victims cannot take those parts again.
 """
 
 from collections.abc import Collection
@@ -15,27 +15,39 @@ from dibs.model.states import Reason
 from dibs.model.text.timestamps import NEVER
 
 
-def reclaim_pools(pools: SitePools, runs: Attempts, now: int) -> None:
-    for name, (first, _) in pools.divisions.items():
-        if first and first.heap and not first.beyond_quota:
-            for run in _victims(pools, name, first, now):
-                runs.stop(run, Reason.PREEMPTED, run.notice_ms())
+def reclaim_pools(pools: SitePools, runs: Attempts, now: int) -> bool:
+    """Frees enough for both lanes, or else for one. Returns whether `reclaimed_for` has changed.
+
+    A first lane that cannot be helped shields nobody, although what is freed for the second is kept for it.
+    """
+    before, pools.reclaimed_for = pools.reclaimed_for, set()
+    for name, (first, _, second) in pools.divisions.items():
+        lanes = [lane for lane in (first, second) if lane and lane.heap and not lane.beyond_quota]
+        choices = [lanes, lanes[:1], lanes[1:]] if len(lanes) > 1 else [lanes] * len(lanes)
+        for chosen in choices:
+            if victims := _victims(pools, name, chosen, now):
+                for run in victims:
+                    runs.stop(run, Reason.PREEMPTED, run.notice_ms())
+                pools.reclaimed_for.update(chosen if first in chosen else ())
+                break
+    return pools.reclaimed_for != before
 
 
-def _victims(pools: SitePools, name: str, lane: Lane, now: int) -> list[ActiveAttempt]:
+def _victims(pools: SitePools, name: str, lanes: list[Lane], now: int) -> list[ActiveAttempt]:
     """Chooses the youngest attempts that would free enough of one pool, or none if that cannot be done.
 
-    Enough must stay free for as long as the lane's first task needs, whatever bookings open meanwhile.
+    Enough must stay free for as long as the lanes' first tasks need, whatever bookings open meanwhile.
     """
-    beyond = [run for run in pools.runs.values() if run.beyond_quota and run.yields_to(lane)]
-    if not (beyond := [run for run in beyond if name in dict(run.grant)]):
+    if not (beyond := pools.reclaimable(name, lanes[-1])):
         return []
     ends = {run: max(now + 1, run.ends_at) for run in pools.runs.values()}
-    until = min(NEVER, now + max(run.notice_ms() for run in beyond) + needed_of_pools(lane.spec))
+    length_ms = max(needed_of_pools(lane.spec) for lane in lanes)
+    until = min(NEVER, now + max(run.notice_ms() for run in beyond) + length_ms)
+    needed = sum(dict(pools.needed_by(lane.spec))[name] for lane in lanes)
 
     def enough_without(gone: Collection[ActiveAttempt]) -> bool:
         free = free_throughout(pools, ends | dict.fromkeys(gone, 0), (), now, until)
-        return free[name] >= dict(pools.needed_by(lane.spec))[name]
+        return free[name] >= needed
 
     if enough_without(()) or not enough_without(beyond):
         return []

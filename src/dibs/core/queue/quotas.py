@@ -12,6 +12,7 @@ changed places. A user who merely waits therefore adds nothing to the cost of an
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import takewhile
 
 import numpy as np
 
@@ -186,22 +187,26 @@ class Quotas:
             walk = () if needing.empty else self._ranking.heads(lambda group: needing)
             return (lane for lane in walk if needing.flags[lane.slot])
 
-        division = PoolDivision()
-        for lane in lanes():
+        def could_start(lane: Lane) -> bool:
             least = self._shares.least(lane.spec)
             possible = (
                 fleet.least_grant(lane.spec.shape) and lane.unschedulable_at_version != fleet.capacity_version
             )
-            attainable = dict(least)[name] <= pools.total[name] - pools.held_by_services[name]
-            if possible and attainable and not exceeded(self.quota(lane) or {}, least):
-                division = self._divide_pool(name, lane, dict(least)[name])
-                break
+            attainable = dict(least)[name] <= pools.attainable(name, lane)
+            return bool(possible and attainable and not exceeded(self.quota(lane) or {}, least))
+
+        division, walk = PoolDivision(), iter(lanes())
+        if first := next(filter(could_start, walk), None):
+            within_quota = takewhile(lambda lane: self.enabled and not lane.beyond_quota, walk)
+            others = (lane for lane in within_quota if lane.spec.user != first.spec.user)
+            reserved = self._reserve(name, first, dict(self._shares.least(first.spec))[name])
+            division = PoolDivision(first, reserved, next(filter(could_start, others), None))
         seen = left, pools.version if self._pool_timeline else 0
         if (division, seen) != (pools.divisions.get(name), self._seen.get(name)):
             pools.divisions[name], self._seen[name] = division, seen
             self._queue.untried_lanes.update(dict.fromkeys(lanes()))
 
-    def _divide_pool(self, name: str, first: Lane, needed: int) -> PoolDivision:
+    def _reserve(self, name: str, first: Lane, needed: int) -> tuple[tuple[int, int], ...]:
         """Reserves the first lane's part: in the first gap between bookings that suits it, or else now.
 
         If the lane's earmark starts later, the part is also reserved in the first gap from then on.
@@ -212,7 +217,7 @@ class Quotas:
             filter(None, (pools.first_gap(first.spec, timeline, one) for one in afters)) if timeline else ()
         )
         reserved = tuple((start if start > now else 0, free[name] - needed) for start, free in gaps)
-        return PoolDivision(first, reserved or ((0, pools.free[name] - needed),))
+        return reserved or ((0, pools.free[name] - needed),)
 
     def has_reserved_part(self, lane: Lane) -> bool:
         firsts = map(self.first, self._shares.of(lane.spec.user, lane.spec.group))
@@ -283,6 +288,8 @@ class Quotas:
         for name in left:
             if lane is not (division := pools.divisions[name]).first:
                 left[name] = division.left_until(self._context.now + spec.claim_ms, left[name])
+            if lane.beyond_quota and division.second:
+                left[name] -= dict(pools.needed_by(division.second.spec))[name]
         return tightest((caps or {}, left, self.unbooked(spec, needed_of_pools(spec))))
 
     def unbooked(self, spec: SchedulingSpec, length_ms: int) -> Capacity:

@@ -26,6 +26,8 @@ class PoolDivision(NamedTuple):
     first: Lane | None = None
     reserved: tuple[tuple[int, int], ...] = ()
     """Each time at which the first lane may start, or 0 for now, with what others may still hold then."""
+    second: Lane | None = None
+    """The next lane of another user. Work beyond a quota must leave that lane its part too."""
 
     def left_until(self, end: int, free: int) -> int:
         """Returns how much of what is free other work may hold until that time."""
@@ -45,6 +47,8 @@ class SitePools(WorkerState):
         """Maps each open pool booking to its inside. `Claims` sets this."""
         self.divisions: dict[str, PoolDivision] = {}
         """`Quotas` sets this."""
+        self.reclaimed_for: set[Lane] = set()
+        """The lanes that will have their parts once preempted attempts have gone. `reclaim_pools` sets it."""
         self.earmarked: dict[Lane, int] = {}
         """When each lane's earmarks on workers start. `Placement` sets this."""
         self._open_on_workers = 0
@@ -99,6 +103,19 @@ class SitePools(WorkerState):
     def booked(self) -> bool:
         """Whether any booking holds a part of the pools, now or later."""
         return bool(self.calendar or self.open or self._open_on_workers)
+
+    def reclaimable(self, name: str, lane: Lane) -> list[ActiveAttempt]:
+        """Lists the attempts that hold a part of one pool beyond a quota, and must yield it to the lane."""
+        beyond = (run for run in self.runs.values() if run.beyond_quota and run.yields_to(lane))
+        return [run for run in beyond if name in dict(run.grant)]
+
+    def attainable(self, name: str, lane: Lane) -> int:
+        """Returns how much of one pool the lane can have without waiting for a service to end."""
+        held = self.held_by_services[name]
+        services = (
+            (run for run in self.reclaimable(name, lane) if run.task_range.spec.service) if held else ()
+        )
+        return self.total[name] - held + sum(dict(run.grant)[name] for run in services)
 
     def first_lanes(self) -> list[Lane]:
         """Lists the lanes that have a part of some pool reserved."""
