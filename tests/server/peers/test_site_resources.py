@@ -53,6 +53,9 @@ def test_a_peer_gets_only_what_the_terms_lend(sites):
     assert "lends this site only 4TiB of scratch" in refusal(north, *LATER, "--resource", "scratch=5T")
     first = north.json("book", "add", *LATER, "--resource", "scratch=3T")
     assert first["workers"] == ["south/(site)"] and south.json("book", "ls")[0]["workers"] == ["(site)"]
+    told = north.dibs("book", "add", *LATER, "--resource", "licence=1").stderr
+    assert "note: the booking has no worker at south, so it takes no jobs" in told
+    assert "no jobs" not in north.dibs("book", "add", *LATER, "--resource", "licence=1", "--cpu", "1").stderr
     assert "4TiB of scratch" in refusal(north, *LATER, "--resource", "scratch=2T", status=1)
     assert north.json("book", "add", *LATER, "--resource", "scratch=1T..9T")["granted"]["scratch"] == 2**40
     assert "no worker there" in north.dibs("submit", "--booking", first["id"], "--", "true", status=2).stderr

@@ -181,7 +181,7 @@ class MultiSitePlan:
         self._times = Times(when, self._now)
         self._candidates: dict[str, CandidateSite] = {}
         self._refusals: list[SlotSearch] = []
-        self._share_notes: list[str] = []
+        self._notes: list[str] = []
         self._priority = 0
         self._group: str | None = None
         self._workflow = False
@@ -216,7 +216,12 @@ class MultiSitePlan:
             if spec.share:
                 find = partial(candidate.find, asap=spec.asap)
                 wanted, notes = with_share(wanted, spec.needs, candidate.view.workers, find)
-                self._share_notes += [f"at {candidate.name}, {note}" for note in notes]
+                self._notes += [f"at {candidate.name}, {note}" for note in notes]
+            if not (candidate.own or shape.needs_worker):
+                self._notes.append(
+                    f"the booking has no worker at {candidate.name}, so it takes no jobs; "
+                    "to run jobs in it, book it with --cpu as well"
+                )
             requested.append((candidate, wanted))
         self._find_common_start(requested)
         return self
@@ -370,7 +375,7 @@ class MultiSitePlan:
             workers=list(dict.fromkeys(slot.worker for slot in found)),
             warnings=[f"{one.doubt}, so it was left out" for one in self._candidates.values() if one.doubt]
             + warnings
-            + self._share_notes,
+            + self._notes,
             slots=found,
         )
 
