@@ -21,3 +21,14 @@ def test_a_live_job_keeps_what_it_was_passed_and_its_last_outputs(connect):  # n
         assert store.queries.outputs(1) == [(0, "last")] and len(store.queries.attempts(1, 0, 9)) == 2
         assert (store.files.passed(1, 0), store.files.passed(1, 1)) == (["b", "a"], None)
         assert store.files.trees(live=True) == {"a", "b", "last"}
+
+
+def test_an_action_that_ended_a_while_ago_keeps_no_files(connect):  # noqa: F811
+    store = Store(database := connect())
+    with store.transaction():
+        for job, (build, ended_at) in enumerate([(None, 1), ("b", 1), ("b", 5), ("b", None)], 1):
+            add(store, job)
+            store.files.add_trees(job, [str(job)])
+            database.execute("UPDATE jobs SET build = ?, ended_at = ? WHERE id = ?", (build, ended_at, job))
+        assert store.files.trees(live=False, actions_since=5) == {"1", "3", "4"}
+        assert store.files.trees(live=True, actions_since=5) == {"4"}

@@ -369,7 +369,10 @@ class FileStore:
             recorded, self._recorded = self._recorded, set()
             self.unpin(await self.contents(recorded))
             self._pins = {owner: pins for owner, pins in self._pins.items() if pins[0] > clock.steady()}
-            needed = await self.contents(known := self._file_table.trees(live_only))
+            # An ended action keeps its files only until its client has had time to take the result. Reading
+            # the trees of a whole day's actions would hold up every upload for minutes.
+            trees = partial(self._file_table.trees, live_only, clock.now() - _PIN_MS)
+            needed = await self.contents(known := trees())
 
             def is_unneeded(digest: str) -> bool:
                 return not any(
@@ -377,13 +380,13 @@ class FileStore:
                 )
 
             def forget(digests: list[str]) -> list[str] | None:
-                if not self._file_table.trees(live_only) <= known:
+                if not trees() <= known:
                     return None  # A job has been submitted since the trees were read.
                 return self._forget(list(filter(is_unneeded, digests)))
 
             for digests in split(await self._choose(excess, is_unneeded), _FILES_IN_A_STEP):
                 while (forgotten := await self._commit_loop.transact(partial(forget, digests))) is None:
-                    needed |= await self.contents(fresh := self._file_table.trees(live_only) - known)
+                    needed |= await self.contents(fresh := trees() - known)
                     known |= fresh
                 await asyncio.to_thread(self._delete_blobs, forgotten)
 

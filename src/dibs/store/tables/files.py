@@ -110,11 +110,12 @@ class FileTable:
         row = self._execute(query, (job, position)).fetchone()
         return json.decode(row[0], type=list[str]) if row else None
 
-    def trees(self, live: bool) -> set[str]:
+    def trees(self, live: bool, actions_since: int = 0) -> set[str]:
         """Returns the input and output trees of all jobs or, with `live`, of live jobs and their
-        dependencies.
+        dependencies. The actions of builds that ended before `actions_since` are left out.
         """
-        jobs = "SELECT id FROM jobs" + " WHERE ended_at IS NULL" * live
+        ended = f" OR build IS NULL OR ended_at >= {actions_since:d}"
+        jobs = "SELECT id FROM jobs WHERE ended_at IS NULL" + ended * (not live)
         found = self._execute(
             f"""SELECT tree FROM job_trees WHERE job IN ({jobs})
             UNION SELECT {OUTPUTS} FROM spans
