@@ -36,7 +36,7 @@ class Walker:
 
         `named` lists the paths that will lie side by side, and so may have links to each other.
         """
-        self._folder = os.path.realpath(folder)
+        self.folder = os.path.realpath(folder)
         self._sink = sink
         self._owner = owner
         self._named = named
@@ -50,7 +50,7 @@ class Walker:
         Raises FileNotFoundError if nothing is there. Raises FileTroubleError for the first thing that
         cannot be added, after adding all the rest.
         """
-        full = os.path.join(self._folder, path)
+        full = os.path.join(self.folder, path)
         real = (
             os.path.join(os.path.realpath(os.path.dirname(full)), os.path.basename(full))
             if root
@@ -79,7 +79,7 @@ class Walker:
     @contextmanager
     def _open_parent(self, real: str, shown: str) -> Iterator[int]:
         """Opens a path's parent part by part, so that a link that appears meanwhile cannot lead elsewhere."""
-        if not inside(real, self._folder):
+        if not inside(real, self.folder):
             raise FileTroubleError(
                 f"{printable(shown)} is a link that leads outside the folder",
                 f"it leads to {printable(real)}",
@@ -124,14 +124,14 @@ class Walker:
         resolved = os.path.realpath(real)
         plain = os.path.normpath(os.path.join(os.path.dirname(real), target))
         roots = [root]
-        if os.path.isdir(resolved) and real == os.path.join(self._folder, name):
-            roots += (os.path.normpath(os.path.join(self._folder, path)) for path in self._named)
+        if os.path.isdir(resolved) and real == os.path.join(self.folder, name):
+            roots += (os.path.normpath(os.path.join(self.folder, path)) for path in self._named)
         if all(any(inside(path, one) for one in roots) for path in (resolved, plain)):
             target = os.path.relpath(plain, os.path.dirname(real))
             self.entries.append(Entry(pack(name), 0o777, target=pack(target)))
-        elif inside(resolved, self._folder) and os.path.isdir(resolved):
+        elif inside(resolved, self.folder) and os.path.isdir(resolved):
             raise FileTroubleError(f"{printable(name)} is a link to a folder outside what was named")
-        elif inside(resolved, self._folder) and not os.path.exists(resolved):
+        elif inside(resolved, self.folder) and not os.path.exists(resolved):
             raise FileTroubleError(f"{printable(name)} is a broken link", f"it leads to {printable(target)}")
         else:
             with self._open_parent(resolved, name) as parent:
@@ -200,16 +200,25 @@ def _write(folder: str, entry: Entry, source: Source) -> None:
 
 
 def collect(
-    folder: str, paths: Sequence[str], sink: Sink, owner: int | None = None, action: bool = False
+    folder: str,
+    paths: Sequence[str],
+    sink: Sink,
+    owner: int | None = None,
+    action: bool = False,
+    within: str = "/",
 ) -> tuple[list[Entry], str | None]:
     """Returns the entries of a task's outputs that exist, and the first problem with them, if any.
 
-    The outputs of an `action` may be missing, and its links are never followed.
+    The outputs of an `action` may be missing, and its links are never followed. Nothing is read if
+    `folder` has become a link that leads out of `within`.
     """
     walker, problems = (
         (_ActionWalker if action else Walker)(folder, sink, owner, list(map(unpack, paths))),
         [],
     )
+    above, name = os.path.split(within)
+    if not inside(walker.folder, os.path.join(os.path.realpath(above), name)):
+        return [], "its working directory has become a link that leads outside its folder"
     for path in paths:
         try:
             walker.add(unpack(path), root=folder if action else None)

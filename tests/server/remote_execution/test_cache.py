@@ -231,6 +231,24 @@ def test_a_result_counts_only_while_all_its_blobs_are_stored(site, owner, part):
     assert owner.result(action) is None
 
 
+def test_a_result_may_name_one_large_folder_many_times(owner):
+    file = owner.put(os.urandom(8))
+    tree = owner.put(m.Tree(root={"files": [{"name": str(one), "digest": file} for one in range(10_000)]}))
+    result = m.ActionResult(output_directories=[{"path": str(n), "tree_digest": tree} for n in range(10_000)])
+    assert owner.call(methods.UPDATE_ACTION_RESULT, action_digest=file, action_result=result) == result
+
+
+def test_only_workers_send_small_outputs(site, person):
+    for role in ("user", "peer"):
+        headers = dict(person("ada", role).headers)
+        refused = site.http().post("/v1/files/small", json={"contents": []}, headers=headers)
+        assert "needs the role worker or admin" in refused.text
+
+
+def test_bazelrc_says_when_no_worker_would_run_an_action(site):
+    assert "dibs worker attach" in site.dibs("bazelrc").stderr
+
+
 def test_an_uploaded_result_serves_nobody_else_even_in_a_shared_cache(owner, person):
     action, bob = owner.put(m.Action(salt=b"poison")), person("bob")
     owner.call(methods.UPDATE_ACTION_RESULT, action_digest=action, action_result=m.ActionResult(exit_code=0))

@@ -15,6 +15,10 @@ from dibs.system.home import save
 _ACTIONS_PER_CPU = 4
 """Bazel keeps more actions in flight than there are CPUs, since each also spends time in transfers."""
 _FEWEST_ACTIONS, _MOST_ACTIONS = 16, 1000
+_NO_WORKER = (
+    "note: no worker runs your jobs at present, so Bazel may wait for ever; "
+    "run dibs worker attach on a worker's machine, and then dibs bazelrc again"
+)
 
 
 @click.command()
@@ -53,3 +57,5 @@ def bazelrc(cache_only: bool) -> None:
         )
     for option in options:
         output.say(f"build {shlex.quote(option)}")
+    if not (cache_only or access["cpus"]):
+        output.note(_NO_WORKER)

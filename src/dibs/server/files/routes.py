@@ -178,6 +178,7 @@ async def outputs(context: RequestContext, id: str) -> list[Outputs]:
 
 
 routers = [
-    auth.routes("files", auth.ALL_BUT_JOBS, [missing, upload, upload_small, download, download_several]),
+    auth.routes("files", auth.ALL_BUT_JOBS, [missing, upload, download, download_several]),
+    auth.routes("files", (Role.WORKER, Role.ADMIN), [upload_small]),
     auth.routes("files", auth.USERS_AND_ADMINS, [outputs]),
 ]

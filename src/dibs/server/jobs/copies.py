@@ -54,6 +54,10 @@ def original(commit_loop: CommitLoop, caller: Principal, text: str) -> Original:
     ).spec
     if program.calls:
         raise InvalidError(f"job {target.job} runs function calls, so it cannot be copied")
+    if program.action:
+        raise InvalidError(
+            f"job {target.job} is an action of a build, so it cannot be copied", "run the build again"
+        )
     fields = _old_options(program, scheduling, entry.name) if program.options is None else {**program.options}
     fields["env"] = _variables(store, target.job)[0]
     fields |= {"command": program.command, "launcher": list(program.launcher), "folder": program.folder}

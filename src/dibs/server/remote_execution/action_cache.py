@@ -11,7 +11,7 @@ from dibs.model import limits
 from dibs.model.errors import InvalidError, NotFoundError
 from dibs.model.text.units import format_size
 from dibs.server.engine.commit_loop import CommitLoop
-from dibs.server.engine.pacing import Pacer, paced, split
+from dibs.server.engine.pacing import paced, split
 from dibs.server.remote_execution.blob_store import (
     BlobKey,
     BlobStore,
@@ -89,27 +89,31 @@ class ActionCache:
             partial(commit_loop.store.files.put_result, action.hash, user, shared, encoded)
         )
 
-    async def _blobs_of(self, owner: str, result: ActionResult) -> list[BlobKey]:
-        """Lists the blobs that a result refers to. Of a missing folder, it lists only the folder's own."""
-        keys = [key_of(file.digest) for file in result.output_files]
-        keys += [
+    async def _blobs_of(self, owner: str, result: ActionResult) -> set[BlobKey]:
+        """Returns the blobs that a result refers to. Of a missing folder, it has only the folder's own."""
+        keys = {key_of(file.digest) for file in result.output_files}
+        keys.update(
             key_of(getattr(result, name))
             for name in ("stdout_digest", "stderr_digest")
             if result.HasField(name)
-        ]
+        )
 
         async def add_files(folder: Directory) -> None:
-            keys.extend([key_of(file.digest) async for file in paced(folder.files)])
+            async for file in paced(folder.files):
+                keys.add(key_of(file.digest))
 
-        pacer = Pacer()
-        for output in result.output_directories:
-            await pacer.pause_if_due()
+        # A small result can name one large folder thousands of times.
+        distinct = {
+            (key_of(one.tree_digest), key_of(one.root_directory_digest)): one
+            async for one in paced(result.output_directories)
+        }
+        async for output in paced(distinct.values()):
             if output.HasField("root_directory_digest"):
                 async for digest, folder in self._blobs.walk(owner, output.root_directory_digest):
-                    keys.append(key_of(digest))
+                    keys.add(key_of(digest))
                     await add_files(folder or Directory())
             if output.HasField("tree_digest") or not output.HasField("root_directory_digest"):
-                keys.append(key_of(output.tree_digest))
+                keys.add(key_of(output.tree_digest))
                 try:
                     tree = await self._blobs.decode(owner, output.tree_digest, Tree)
                 except NotFoundError:

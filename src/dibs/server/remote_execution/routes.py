@@ -24,7 +24,7 @@ class BuildAccess(Struct):
     token: str | None
     """A token with the role `build`, for a caller who sent no token of their own."""
     cpus: int
-    """How many CPUs the site's workers have."""
+    """The CPUs of the workers that run the caller's jobs."""
 
 
 @post("/remote-execution/access", status_code=200)
@@ -40,7 +40,9 @@ async def access(context: RequestContext) -> BuildAccess:
         )
     needs_token = context.token is None or token_cache.is_local(context.token)
     token = await _build_token(context, endpoint) if needs_token else None
-    cpus = sum(dict(worker.machine.total).get(CPU, 0) for worker in context.commit_loop.view.workers.values())
+    machines = (worker.machine for worker in context.commit_loop.view.workers.values())
+    serving = (one for one in machines if one.users is None or context.caller.user in one.users)
+    cpus = sum(dict(machine.total).get(CPU, 0) for machine in serving)
     return BuildAccess(endpoint.public, endpoint.site_certificate, token, cpus // WHOLE)
 
 

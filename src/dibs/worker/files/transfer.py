@@ -145,4 +145,5 @@ class FileTransfer:
             return sink(file, path)
 
         account = accounts.named(launch.account or "")
-        return tree_io.collect(folder, files.outputs, guarded, account.uid if account else None, files.action)
+        owner, within = account.uid if account else None, root if files.action else "/"
+        return tree_io.collect(folder, files.outputs, guarded, owner, files.action, within)

@@ -180,6 +180,10 @@ REFUSED = {
     "'/etc', outside": {"inputs": {"l": Link("/etc")}},
     "'../..', outside": {"inputs": {"d": {"l": Link("../..")}}},
     "more than 128 parts": {"inputs": nested(limits.ACTION_DEPTH + 1)},
+    "more than 20,000 variables": {"env": dict.fromkeys(map(str, range(limits.ACTION_VARIABLES + 1)), "")},
+    "more than 200,000 arguments": {"script": [""] * (limits.ACTION_ARGUMENTS + 1)},
+    "more than 10,000 outputs": {"output_files": ["a"] * limits.PATHS, "output_directories": ["b"]},
+    "'a\\x00' cannot name": {"inputs": {"a\0": ""}},
     "NUL": {"env": {"A": "\0"}},
     "timeout is negative": {"action": {"timeout": google.Duration(seconds=-1)}},
     "node properties": {"output_node_properties": ["mtime"]},
@@ -195,13 +199,37 @@ REFUSED = {
 
 @pytest.mark.parametrize("cause", REFUSED)
 def test_a_bad_action_is_refused_at_once_with_its_cause(client, cause):
-    digest = upload_action(client, "true", **REFUSED[cause])
+    digest = upload_action(client, **{"script": "true"} | REFUSED[cause])
     assert cause in refusal("INVALID_ARGUMENT", lambda: next(start(client, digest))).details()
 
 
 def test_a_link_cannot_leave_by_way_of_another(client):
     inputs = {"d": {"up": Link("..")}, "out": Link("d/up/..")}
     assert "leads outside" in run(client, "true", "FAILED_PRECONDITION", inputs=inputs).status.message
+
+
+@pytest.mark.parametrize(("swap", "output"), [("ln -s $0 a", "a/f"), ("cd ..; rm -r w; ln -s $0 w", "f")])
+def test_no_output_is_read_through_a_link_to_the_outside(client, swap, output):
+    Path("f").write_text("outside")
+    script = ["/bin/sh", "-c", f"rm -rf a; {swap}", str(Path.cwd())]
+    response = run(client, script, "FAILED_PRECONDITION", working_directory="w", output_paths=[output])
+    assert "leads outside" in response.status.message and not response.result.output_files
+
+
+def test_a_refusal_suggests_no_flag_that_an_action_cannot_have(site, client):
+    digest, user = (
+        upload_action(client, "true", platform={"cpu": "2"}),
+        site.http().get("/v1/whoami").json()["user"],
+    )
+    site.dibs("quota", "set", user, "--cpu", "1")
+    try:
+        assert (
+            refusal("INVALID_ARGUMENT", lambda: next(start(client, digest)))
+            .details()
+            .endswith("(ask for less)")
+        )
+    finally:
+        site.dibs("quota", "rm", user)
 
 
 def test_a_builds_actions_are_jobs_that_are_listed_and_cancelled_together(site, client):
@@ -220,6 +248,7 @@ def test_a_builds_actions_are_jobs_that_are_listed_and_cancelled_together(site, 
     assert listing.stdout == "" and "2 actions (1 running): dibs ls --build b1" in listing.stderr
     assert [one.id for one in site.client.jobs(build="b1")] == [job, other]
     assert site.client.jobs(build="b2") == site.client.jobs(since="1h") == []
+    assert "action of a build" in site.dibs("rerun", job, status=2).stderr
     site.dibs("cancel", "--build", "b1")
     for stream in (running, waiting):
         assert "cancelled by" in response_of(stream, "FAILED_PRECONDITION").status.message
@@ -314,6 +343,27 @@ def test_users_share_a_run_only_under_share_cache(fleet, open_folder, monkeypatc
             client.read(result.stdout_digest) + client.read(result.output_files[0].digest) == b"said\ndone\n"
         )
     assert (runs(), eve.result(digest) is not None) == (2 - sharing, sharing)
+
+
+@pytest.mark.soak
+def test_a_shared_run_passes_to_the_second_users_quota_when_the_first_goes(fleet, open_folder, monkeypatch):
+    server = fleet.server("--remote-execution", "127.0.0.1:0", "--share-cache")
+    fleet.worker("atlas", "--shared", "--no-isolation", cpu=2)
+    monkeypatch.chdir(open_folder)
+    ada, bob = (BuildClient.of(fleet.person(name)) for name in ("ada", "bob"))
+
+    def running():
+        return [one["user"] for one in server.json("ls", "--build", "all") if one["state"] == "running"]
+
+    _, job = await_running(first := start(ada, gated(ada)))
+    next(second := start(bob, gated(bob)))
+    assert running() == ["ada"]
+    server.dibs("cancel", job)
+    assert not response_of(first, "FAILED_PRECONDITION").result.output_files and running() == ["bob"]
+    Path("go").touch()
+    result = response_of(second).result
+    assert bob.read(result.stdout_digest) + bob.read(result.output_files[0].digest) == b"said\ndone\n"
+    assert runs() == 1
 
 
 def test_large_outputs_and_logs_arrive_whole(client):

@@ -34,6 +34,7 @@ def job_of(
 ) -> ValidatedJob:
     if command.output_node_properties:
         raise InvalidError("dibs records no node properties of outputs, such as their times or modes")
+    _check_counts(command)
     environment = {pack(one.name): pack(one.value) for one in command.environment_variables}
     outputs, folders = _outputs(command)
     with error_context("the working directory"):
@@ -75,6 +76,18 @@ def job_of(
     return job
 
 
+def _check_counts(command: ActionCommand) -> None:
+    """Refuses a list so long that merely reading it would hold up the event loop."""
+    outputs = len(command.output_paths) or len(command.output_files) + len(command.output_directories)
+    for what, count, most, hint in (
+        ("arguments", len(command.arguments), limits.ACTION_ARGUMENTS, "pass them in a file"),
+        ("variables", len(command.environment_variables), limits.ACTION_VARIABLES, None),
+        ("outputs", outputs, limits.PATHS, "name a folder instead"),
+    ):
+        if count > most:
+            raise InvalidError(f"the action has more than {most:,} {what}", hint)
+
+
 def _name(metadata: RequestMetadata) -> str | None:
     """Names an action as in `CppCompile //lib:parser`, if its client says what the action is for."""
     words = (word[: limits.NAME_CHARS] for word in (metadata.action_mnemonic, metadata.target_id))
@@ -90,8 +103,6 @@ def _time_limit(action: Action) -> dict[str, Any]:
 def _outputs(command: ActionCommand) -> tuple[list[str], list[str] | None]:
     """Returns all the outputs and, if the command has the older two lists, those that must be folders."""
     paths = command.output_paths or [*command.output_files, *command.output_directories]
-    if len(paths) > limits.PATHS:
-        raise InvalidError(f"the action has more than {limits.PATHS:,} outputs", "name a folder instead")
     with error_context("an output"):
         outputs = list(dict.fromkeys(map(_path, paths)))
         return outputs, None if command.output_paths else list(map(_path, command.output_directories))

@@ -48,7 +48,8 @@ _UPDATE_S = 30
 _NEW_STAGE_S = 0.1
 """A new stage is reported only once it has lasted this long, which spares a short action a message."""
 _TREES_AT_A_TIME = 8
-_WAIT_FOR_WORKER = re.compile("([;,] or )?use --wait-for-worker.*")
+_FLAGS_OF_JOBS = re.compile("([;,] or )?use --(wait-for-worker|preemptible|nodes).*")
+"""The part of a hint that an action cannot follow."""
 
 
 class Execution:
@@ -128,7 +129,7 @@ class Execution:
         try:
             return await commit_loop.transact(step)
         except InvalidError as error:
-            raise InvalidError(error.message, _WAIT_FOR_WORKER.sub("", error.hint or "")) from None
+            raise InvalidError(error.message, _FLAGS_OF_JOBS.sub("", error.hint or "")) from None
 
     async def _follow(self, job: int, digest: BlobDigest) -> AsyncGenerator[Operation, None]:
         """Yields the operation whenever its stage changes, and finally with its response."""
