@@ -22,6 +22,7 @@ def test_a_step_holds_its_own_needs_and_then_the_command_holds_its(shared):
     assert until(job.logs) == f"2 {2**26} []\n" and job.refresh().state == "preparing"
     assert (free(shared)["cpu"], free(shared)["gpu"]) == (before["cpu"] - 2, before["gpu"])
     assert job.info["prepare_needs"] == {"cpu": 2, "mem": 2**26} and job.info["needs"] == {"cpu": 1, "gpu": 1}
+    assert (job.info["attempts"], job.info["started_at"]) == ([], None)
     (window,) = shared.json("queue")["windows"]
     assert (window["preparing"], window["prepare_slots_used"]) == ([job.id], 0)
     Path("go").touch()

@@ -22,6 +22,9 @@ def picky(shape, worker, unused=None):
 def raising(shape, worker):
     raise RuntimeError("broken")
 
+def flaky(shape, worker):
+    assert not os.path.exists(os.path.join(os.path.dirname(__file__), "broken"))
+
 def hanging(shape, worker):
     time.sleep(300)
 
@@ -42,7 +45,7 @@ def odd(shape):
 @pytest.fixture
 def installed():
     """The environment in which the selectors are installed."""
-    names = ("picky", "raising", "hanging", "alone", "roomy", "odd", "absent")
+    names = ("picky", "raising", "flaky", "hanging", "alone", "roomy", "odd", "absent")
     Path("mine-1.dist-info").mkdir()
     Path("mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
     points = "".join(f"{name} = mine:{name}\n" for name in names)
@@ -85,6 +88,19 @@ def test_a_selector_chooses_workers_and_a_bad_one_is_reported_and_passed_by(flee
     assert server.sh("echo $DIBS_WORKER").wait(timeout=30).logs() == ("a\n" if trouble else "b\n")
     reported = server.json("queue")["selector_trouble"]
     assert trouble in reported if trouble else reported is None
+
+
+@pytest.mark.soak
+def test_a_selector_that_failed_is_asked_again_after_a_minute(cold, installed):
+    cold.env |= installed
+    site = cold.start("--selector", "flaky")
+    Path("broken").touch()
+    assert site.sh("true").wait(timeout=30).state == "succeeded"
+    Path("broken").unlink()
+    assert site.sh("true").wait(timeout=30).state == "succeeded"
+    until(lambda: site.http().get("/v1/queue").json()["selector_trouble"] is None, 90)
+    job = site.sh("true")
+    until(lambda: "accepted no worker" in site.dibs("why", job.id).stdout)
 
 
 def test_each_kind_gets_its_selector_by_a_reload(cold, installed):

@@ -178,11 +178,17 @@ class Queries:
         )
 
     def attempts(self, job: int, position: int | None, most: int, by: int = NEVER) -> list[Attempt]:
-        """Returns the last started attempts of a task or, with no position, of a job's last tasks."""
+        """Returns the last started attempts of a task or, with no position, of a job's last tasks.
+
+        An attempt whose prepare step is running has not started, even if that step holds a grant.
+        """
         first, last = (0, 2**62) if position is None else (position, position)
         found = self._execute(
             f"""SELECT {rows.ATTEMPT} FROM attempts
             WHERE job = ? AND position BETWEEN ? AND ? AND started_at <= ?
+                AND (ended_at IS NOT NULL OR NOT EXISTS (
+                    SELECT 1 FROM spans s WHERE s.job = attempts.job AND s.stop = attempts.position + 1
+                        AND s.attempts = attempts.number AND s.state = 'preparing'))
             ORDER BY position DESC, number DESC LIMIT ?""",
             (job, first, last, by, most),
         )

@@ -23,6 +23,7 @@ function until(bar, range) {
   if (bar.kind === "earmark") return bar.start ? `starts by ${endText(bar.from)}` : "next";
   if (bar.kind === "overrun") return "may go on";
   if (bar.state === "paused") return bar.to === Infinity ? "paused" : `paused until ${endText(bar.to)}`;
+  if (bar.state === "preparing") return "preparing";
   if (bar.state === "resumes") return `resumes by ${endText(bar.from)}`;
   if (bar.to <= now() || !["run", "lease", "booking"].includes(bar.kind)) return null;
   if (bar.to === Infinity) return "no limit";
