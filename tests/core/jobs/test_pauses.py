@@ -471,3 +471,12 @@ def test_an_owners_pauses_last_no_longer_than_max_time(site):
     assert site.running() == {"long"}
     with pytest.raises(BusyError, match="paused for 2h in all, which is ada's max_time"):
         site.pause("long")
+
+
+@pytest.mark.parametrize(("needs", "stopped"), [({"mem": "4GiB"}, {"long"}), ({"cpu": 2}, set())])
+def test_a_paused_preemptible_job_is_stopped_if_its_memory_is_needed(site, needs, stopped):
+    site.worker(cpu=2, mem="8GiB")
+    site.submit("long", mem="6GiB", preemptible=True)
+    site.pause("long")
+    site.submit("urgent", priority=1, user="bob", **needs)
+    assert site.told_to_stop() == stopped

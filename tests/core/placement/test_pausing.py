@@ -321,3 +321,15 @@ def test_a_job_beyond_its_quota_pauses_nothing(site):
     site.submit("long", cpu=2, time="1d", pausable=True)
     submit(site, "short", cpu=2, time="10m", user="bob", preemptible=True)
     assert site.paused() == set()
+
+
+def test_why_stops_blaming_a_short_job_that_has_ended(site):
+    site.worker(cpu=1)
+    site.submit("long", time="8h", pausable=True)
+    site.submit("short", time="5m", user="bob")
+    site.answer()
+    site.submit("urgent", time="3h", priority=1, user="eve")
+    site.finish("short")
+    why = site.why("long")
+    assert why.reasons[0] == "It was paused for job 2, and now waits for other work."
+    assert why.blocked_by == ["urgent"]

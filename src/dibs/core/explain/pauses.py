@@ -36,7 +36,10 @@ def explain_pause(why: Why, core: Scheduler, run: ActiveAttempt, now: int) -> No
         other = core.claims.named([pause.for_id or 0])
         if pause.cause is PauseCause.BOOKING:
             other = f"booking {pause.for_id}"
-        why.add(f"{pause.phase} for {other}", f"It is {state} {purpose(pause, other)}.")
+        if run.is_paused and pause.for_id not in core.tasks.jobs and pause.for_id not in core.claims.live:
+            why.add("paused, waits to resume", f"It was paused for {other}, and now waits for other work.")
+        else:
+            why.add(f"{pause.phase} for {other}", f"It is {state} {purpose(pause, other)}.")
     if not run.worker.host.online:
         why.add("", f"It waits for its worker, {run.worker.host.name}: {run.worker.host.fault}.")
     elif run.is_paused and not pause.held_by:

@@ -68,7 +68,7 @@ class _WorkerPlan:
         self._candidates = [
             run
             for run in self._candidates
-            if run not in self._pausing and (run not in self._yielding or run.owes(lane))
+            if run not in self._pausing and (run not in self._yielding or run.owes(lane) or not run.pausable)
             if not (run.attempt.pauses and run.pausable and run.just_paused_in_vain(now))
         ]
         self._candidates.sort(key=lambda run: not run.pausable)
