@@ -333,3 +333,10 @@ def test_why_stops_blaming_a_short_job_that_has_ended(site):
     why = site.why("long")
     assert why.reasons[0] == "It was paused for job 2, and now waits for other work."
     assert why.blocked_by == ["urgent"]
+
+
+@pytest.mark.parametrize(("pauses", "charge"), [(True, 0.5), (False, 1)])
+def test_the_charge_that_is_shown_is_lower_only_where_the_job_can_be_paused(site, pauses, charge):
+    site.worker(cpu=1, machine={"pauses": pauses})
+    site.submit("long", pausable=True)
+    assert site.view.pausable_charge(site.target("long")) == site.core.shares["ada"].dominant == charge
