@@ -357,6 +357,8 @@ class FakeSite:
         while self.asked:
             order = self.asked.pop(self.attempt(name).key if name else next(iter(self.asked)))
             key, paused = order.key, order.paused and not failure
+            if self.live[key].worker in self.recalled:  # A worker obeys its orders in turn.
+                self.return_window(self.live[key].worker)
             if not paused:
                 self.stopped_ms[key] = self.stopped_ms.get(key, 0) + self.now - self.frozen.pop(key, self.now)
             used = order.spare_bytes if gpu_bytes is None else gpu_bytes

@@ -83,8 +83,10 @@ def check_paused_jobs_are_explained(site):
 
 def check_nothing_that_could_resume_waits(site):
     for worker in site.core.fleet.workers.values():
+        # The end of an attempt that is due in this very millisecond may not have been reported yet.
+        ending = any(run.ends_at == site.now for run in worker.runs.values())
         for run in worker.paused:
-            assert run.resumes_by is None or run.resumes_by > site.now or not worker.usable
+            assert run.resumes_by is None or run.resumes_by > site.now - ending or not worker.usable
 
 
 @pytest.mark.parametrize("seed", range(by_tier(check=1, test=2, soak=200)))
