@@ -277,13 +277,15 @@ class Placement:
         """Starts a lane's first task in the capacity that was preempted for it.
 
         The earmarks ahead of it are taken as they stood at the preemption. Worked out anew, they might have
-        moved to another GPU, and the victims would have been stopped for nothing.
+        moved to another GPU or come to this worker, and the victims would be stopped for nothing, again and
+        again. Only another lane that has preempted something here goes first.
         """
         for worker, held in self._earmarks.items():
             for index, earmark in enumerate(held):
                 if earmark.lane is lane and earmark.preempting and worker.usable:
-                    same = [e.lane for e in held[:index]] == [e.lane for e in earmarks.get(worker, ())]
-                    if same and self._try_start(lane, (worker,), {worker: held[:index]}):
+                    before = [one.lane for one in held[:index]]
+                    taken = any(one.preempting and one.lane not in before for one in earmarks.get(worker, ()))
+                    if not taken and self._try_start(lane, (worker,), {worker: held[:index]}):
                         return True
         return False
 
