@@ -4,7 +4,7 @@ from dibs.core.claims.lifecycle import Claims
 from dibs.core.placement import pool_victims
 from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.shares import Shares
-from dibs.core.workers.worker import ActiveAttempt
+from dibs.core.workers.active_attempt import ActiveAttempt
 from tests.simulation.greedy import Greedy
 from tests.simulation.seeds import seeds
 

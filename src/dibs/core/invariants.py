@@ -9,8 +9,8 @@ from itertools import pairwise
 from dibs.core.claims.timeline import Timeline
 from dibs.core.queue.fair_share import Share
 from dibs.core.scheduler import Scheduler
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import take, with_freed
-from dibs.core.workers.worker import ActiveAttempt
 from dibs.model.jobs.pauses import while_paused
 from dibs.model.records import TaskRange
 from dibs.model.states import State

@@ -7,8 +7,9 @@ booking lifts the deadlines that it caused.
 from dibs.core.claims.timeline import Timeline
 from dibs.core.due_times import DueTimes
 from dibs.core.events import EventContext
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.worker import WorkerState
 from dibs.model.states import Kind
 from dibs.model.text.timestamps import NEVER
 

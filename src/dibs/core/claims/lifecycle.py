@@ -24,9 +24,10 @@ from dibs.core.placement.earmarks import Earmarks
 from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.queue import Lane, Queue
 from dibs.core.queue.shares import Shares
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import Capacity, exceeded, give, lacking, take
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import CLOSING, ActiveAttempt, WorkerState
+from dibs.core.workers.worker import CLOSING, WorkerState
 from dibs.model.policy import Policy
 from dibs.model.records import SITE_POOLS, Attempt, Claim, Outcome, SchedulingSpec, TaskRange, WorkerInfo
 from dibs.model.resources import Amounts, Shape

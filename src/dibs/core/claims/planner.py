@@ -25,10 +25,11 @@ from dibs.core.queue.fair_share import Period, Share, least_left
 from dibs.core.queue.guarantees import Guarantees, PlannedBookings
 from dibs.core.queue.reclaimable import Reclaimable
 from dibs.core.queue.shares import Shares
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import Capacity, exceeded, tightest, with_freed, within
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.gpu_access import Consider
-from dibs.core.workers.worker import CLOSING, ActiveAttempt, WorkerState
+from dibs.core.workers.worker import CLOSING, WorkerState
 from dibs.model.errors import NotAllowedError
 from dibs.model.records import Claim
 from dibs.model.resources import Amounts, Shape, describe, settled

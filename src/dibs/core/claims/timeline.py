@@ -10,9 +10,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 import numpy as np
 
 from dibs.core.claims.calendar import changes_by
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import Capacity, give, lacking, take, with_freed, within
 from dibs.core.workers.gpu_access import Consider
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.worker import WorkerState
 from dibs.model.jobs.pauses import while_paused
 from dibs.model.records import Claim, SchedulingSpec
 from dibs.model.resources import Amounts, Shape

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct, field
 
-from dibs.core.workers.worker import ActiveAttempt
+from dibs.core.workers.active_attempt import ActiveAttempt
 
 _MOST_BLOCKERS = 100
 

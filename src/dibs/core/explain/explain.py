@@ -20,8 +20,9 @@ from dibs.core.jobs.retry_policy import SHORT_RUNS
 from dibs.core.jobs.tasks import needs_cache_key
 from dibs.core.queue.queue import Lane
 from dibs.core.scheduler import Scheduler
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import lacking
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.worker import WorkerState
 from dibs.model.jobs import prepare_needs
 from dibs.model.records import Claim, JobRecord, SchedulingSpec, TaskRange
 from dibs.model.resources import PEAK, Amounts, Shape, describe

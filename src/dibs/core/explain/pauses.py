@@ -4,7 +4,8 @@ from dibs.core.explain.answer import Why, job_ids
 from dibs.core.jobs.pauses import purpose
 from dibs.core.placement.short_jobs import is_short
 from dibs.core.scheduler import Scheduler
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.active_attempt import ActiveAttempt
+from dibs.core.workers.worker import WorkerState
 from dibs.model.jobs.pauses import PauseCause, PausePhase
 from dibs.model.records import TaskRange
 from dibs.model.text.timestamps import NEVER

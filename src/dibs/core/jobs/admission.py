@@ -21,9 +21,9 @@ from dibs.core.placement.earmarks import Earmarks, usable_capacity
 from dibs.core.queue.fair_share import Share, least_left
 from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.shares import Shares
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import exceeded, take, times, within
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import ActiveAttempt
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError, error_context
 from dibs.model.jobs import prepare_needs
 from dibs.model.policy import Policy, QueueLimits

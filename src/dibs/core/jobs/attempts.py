@@ -18,8 +18,9 @@ from dibs.core.jobs.retry_policy import apply_retry_policy, wants_another_attemp
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.queue.queue import Lane
 from dibs.core.queue.shares import Shares
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.worker import WorkerState
 from dibs.model.jobs import prepare_needs
 from dibs.model.jobs.pauses import PAUSED_GRACE_MS
 from dibs.model.protocol.worker_messages import Limit, StopAttempt

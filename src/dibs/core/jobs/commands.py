@@ -15,8 +15,8 @@ from dibs.core.jobs.keepalives import Keepalives
 from dibs.core.jobs.retry_policy import expiry
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement.prefetch import Prefetch
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.membership import Membership
-from dibs.core.workers.worker import ActiveAttempt
 from dibs.model.errors import InvalidError, NotAllowedError
 from dibs.model.records import JobRecord, Outcome, TaskRange
 from dibs.model.states import LIVE_CLAIM, Reason, State

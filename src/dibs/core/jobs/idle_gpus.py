@@ -17,8 +17,8 @@ from dibs.core.events import EventContext, GpusIdle
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement.idle_victims import IdleVictims
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import ActiveAttempt
 from dibs.model.policy import Policy
 from dibs.model.protocol.worker_messages import Notice
 from dibs.model.records import AttemptKey, Claim

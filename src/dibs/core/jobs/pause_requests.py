@@ -20,9 +20,9 @@ from dibs.core.queue.quotas import Quotas
 from dibs.core.queue.ranking import Ranking
 from dibs.core.queue.shape_index import ShapeSet
 from dibs.core.queue.shares import Shares
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import exceeded, lacking
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import ActiveAttempt
 from dibs.model.errors import BusyError, DibsError, InvalidError, NotAllowedError
 from dibs.model.jobs.pauses import Pause, PauseCause, PausePhase, while_paused
 from dibs.model.policy import MAX_TIME

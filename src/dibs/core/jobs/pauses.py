@@ -15,9 +15,10 @@ from dibs.core.claims.deadlines import Deadlines
 from dibs.core.claims.timeline import Timeline
 from dibs.core.events import EventContext
 from dibs.core.queue.shares import Shares
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import give, take
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.worker import WorkerState
 from dibs.model.jobs.pauses import REMEMBERED_PAUSES, Pause, PauseCause, PauseHistory, PausePhase
 from dibs.model.protocol.worker_messages import PauseState, SetPaused
 from dibs.model.states import Kind

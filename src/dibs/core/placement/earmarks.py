@@ -16,8 +16,9 @@ from msgspec import Struct
 
 from dibs.core.claims.timeline import Timeline, needed_of_pools, needed_on
 from dibs.core.queue.queue import Lane, precedence
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import Capacity, give, lacking, take, with_freed, within
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.worker import WorkerState
 from dibs.model.records import SchedulingSpec
 from dibs.model.resources import Amounts
 from dibs.model.states import Kind

@@ -20,9 +20,10 @@ from dibs.core.queue.queue import Lane
 from dibs.core.queue.quotas import Quotas
 from dibs.core.queue.ranking import Ranking
 from dibs.core.queue.shares import SHORT_GRACE_MS
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import take, with_freed, within
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.worker import WorkerState
 from dibs.model.policy import Policy
 from dibs.model.resources import DEVICE, GPU, Amounts
 from dibs.model.states import LIVE_CLAIM, Reason

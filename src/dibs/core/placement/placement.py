@@ -41,9 +41,10 @@ from dibs.core.queue.quotas import Quotas
 from dibs.core.queue.ranking import Ranking
 from dibs.core.queue.shape_index import ShapeSet
 from dibs.core.queue.usage_table import Mask
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import Capacity, tightest, within
 from dibs.core.workers.fleet import FEW, Fleet
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.worker import WorkerState
 from dibs.model.jobs.pauses import PauseCause
 from dibs.model.policy import Policy
 from dibs.model.resources import CPU, Amounts

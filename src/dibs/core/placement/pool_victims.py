@@ -9,8 +9,8 @@ from collections.abc import Collection
 from dibs.core.claims.timeline import free_throughout, needed_of_pools
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.queue.queue import Lane
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.site_pools import SitePools
-from dibs.core.workers.worker import ActiveAttempt
 from dibs.model.states import Reason
 from dibs.model.text.timestamps import NEVER
 

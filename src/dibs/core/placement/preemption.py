@@ -16,8 +16,9 @@ from dibs.core.claims.timeline import Timeline, beside_paused, needed_on
 from dibs.core.placement.earmarks import Earmark, Earmarks, usable_capacity
 from dibs.core.queue.queue import Lane
 from dibs.core.queue.shares import SHORT_GRACE_MS
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import Capacity, give, take, with_freed, within
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.worker import WorkerState
 from dibs.model.jobs.pauses import PauseCause
 from dibs.model.records import SchedulingSpec
 from dibs.model.resources import MEM, PEAK

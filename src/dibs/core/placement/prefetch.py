@@ -16,8 +16,9 @@ from dibs.core.placement.selector_scores import Selection
 from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.queue import Queue
 from dibs.core.queue.shares import Shares
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.worker import WorkerState
 from dibs.model.jobs.options import OPTIONS
 from dibs.model.protocol.worker_messages import Recall
 from dibs.model.records import SchedulingSpec

@@ -25,9 +25,10 @@ from dibs.core.placement.selector_scores import Selection
 from dibs.core.queue.queue import Lane
 from dibs.core.queue.ranking import Ranking
 from dibs.core.queue.shares import Shares
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import Capacity, exceeded, give, take, within
 from dibs.core.workers.fleet import FEW, Fleet
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.worker import WorkerState
 from dibs.model.jobs import prepare_needs
 from dibs.model.policy import Policy, Strategy
 from dibs.model.protocol.worker_messages import Discard

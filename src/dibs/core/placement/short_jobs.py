@@ -29,9 +29,10 @@ from dibs.core.queue.queue import Lane, Queue
 from dibs.core.queue.quotas import Quotas
 from dibs.core.queue.shape_index import ShapeSet
 from dibs.core.queue.shares import SHORT_GRACE_MS
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import Capacity, give, take, tightest, with_freed, within
 from dibs.core.workers.fleet import FEW, Fleet
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.worker import WorkerState
 from dibs.model.jobs.pauses import PauseCause, is_given_back
 from dibs.model.policy import Policy
 from dibs.model.records import SchedulingSpec

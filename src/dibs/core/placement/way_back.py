@@ -16,10 +16,11 @@ from dibs.core.jobs.attempts import Attempts
 from dibs.core.placement.earmarks import Earmarks, drain
 from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.shares import Shares
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import Capacity, exceeded, lacking, take, with_freed
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.gpu_access import Consider
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.worker import WorkerState
 from dibs.model.jobs.pauses import PauseCause, is_given_back
 from dibs.model.resources import Shape, device_ids
 from dibs.model.states import Reason

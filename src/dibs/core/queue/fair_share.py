@@ -8,8 +8,8 @@ equal priorities, whoever has the least usage for their weight goes first.
 from collections.abc import Callable, Collection, Iterable
 from math import exp, log
 
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import Capacity, exceeded, give, take, within
-from dibs.core.workers.worker import ActiveAttempt
 from dibs.model.jobs.pauses import given_back, while_paused
 from dibs.model.records import GROUP_ACCOUNT, Claim, Quota, SchedulingSpec, UserUsage
 from dibs.model.resources import DEVICE, KIND, MEM, PEAK, Amounts

@@ -27,9 +27,10 @@ from dibs.core.queue.ranking import STALLED_MS, Ranking
 from dibs.core.queue.reclaimable import Due, Reclaimable
 from dibs.core.queue.shape_index import ShapeSet
 from dibs.core.queue.shares import SHORT_GRACE_MS, Shares
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import Capacity, exceeded, give, take, tightest, with_freed, within
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.worker import WorkerState
 from dibs.model.policy import Policy
 from dibs.model.records import Claim, SchedulingSpec
 from dibs.model.resources import GPU, Amounts

@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection
 from dibs.core.events import EventContext
 from dibs.core.queue.fair_share import Share, least_left
 from dibs.core.queue.usage_table import UsageTable
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import Capacity, exceeded, give, take, tightest, times
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import ActiveAttempt
 from dibs.model.policy import MAX_GRACE, Policy
 from dibs.model.records import GROUP_ACCOUNT, Claim, Group, Quota, SchedulingSpec, Snapshot, UserUsage
 from dibs.model.resources import CPU, GPU, Amounts

@@ -5,11 +5,12 @@ from typing import TypeVar
 
 import numpy as np
 
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import Capacity, give, lacking, take
 from dibs.core.workers.index import WorkerIndex
 from dibs.core.workers.packing import GpuPacking
 from dibs.core.workers.site_pools import SitePools
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.worker import WorkerState
 from dibs.model.policy import Policy, Strategy
 from dibs.model.providers import Allocation
 from dibs.model.records import AttemptKey, JobRecord, SchedulingSpec, WorkerInfo

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from math import log2
 from typing import NamedTuple
 
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.active_attempt import ActiveAttempt
+from dibs.core.workers.worker import WorkerState
 from dibs.model.resources import CPU, GPU, MEM
 from dibs.model.text.units import WHOLE
 

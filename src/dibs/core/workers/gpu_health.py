@@ -4,8 +4,9 @@ from msgspec.structs import replace
 
 from dibs.core.events import EventContext
 from dibs.core.jobs.attempts import Attempts
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.worker import WorkerState
 from dibs.model.policy import Policy
 from dibs.model.protocol.worker_messages import GpuStatus, Outsider, Status
 from dibs.model.records import Outcome

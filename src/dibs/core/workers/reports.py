@@ -16,10 +16,11 @@ from dibs.core.jobs.retry_policy import back_off_ms
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement.prefetch import Prefetch
 from dibs.core.queue.shares import Shares
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.gpu_health import GpuHealth
 from dibs.core.workers.start_failures import StartFailures
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.worker import WorkerState
 from dibs.model import limits
 from dibs.model.jobs import prepare_needs
 from dibs.model.protocol.worker_messages import (

@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from dibs.core.claims.timeline import Timeline, needed_of_pools
 from dibs.core.queue.queue import Lane, precedence
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import Capacity, give, take, times
 from dibs.core.workers.gpu_access import Consider
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.worker import WorkerState
 from dibs.model.records import SITE_POOLS, SchedulingSpec, WorkerInfo
 from dibs.model.resources import Amounts, Shape
 from dibs.model.text.timestamps import NEVER

@@ -9,8 +9,9 @@ from msgspec import Struct
 
 from dibs.core.events import EventContext
 from dibs.core.jobs.attempts import Attempts
+from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.worker import WorkerState
 from dibs.model.records import TaskRange
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import MINUTE, SECOND
