@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.fake_site import ms
 
 
@@ -84,3 +86,12 @@ def test_a_gpu_that_is_free_only_in_pieces(site):
     site.submit("pieces", tasks=2, gpu=0.6)
     site.submit("more", gpu=0.5)
     assert site.why("more").reasons[0].startswith("No GPU of w has capacity for 0.5 GPUs")
+
+
+@pytest.mark.parametrize("action", [False, True])
+def test_the_action_of_a_build_is_not_advised_to_use_a_flag_that_it_lacks(site, action):
+    site.worker("w", cpu=4)
+    site.quota("ada", cpu=1)
+    site.submit("first", user="ada")
+    site.submit("second", user="ada", action=action)
+    assert ("--preemptible" in " ".join(site.why("second").hints)) is not action

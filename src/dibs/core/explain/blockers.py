@@ -176,7 +176,7 @@ class Obstacles:
             reason += f", which starts within {format_duration(earmark.start - self._now)}"
             hint = None if earmark.preempting else self._shorter(earmark.start)
         self._why.add(f"behind {self._named([job])}", reason + ".", [job], hint)
-        if not (earmark.preempting or self._spec.preemptible):
+        if not (earmark.preempting or self._spec.preemptible or self._spec.action):
             self._why.hints.append(
                 "Submitted with --preemptible, it could use that capacity until it is needed."
             )

@@ -58,7 +58,7 @@ class SharingRules:
         elif first := core.quotas.first(share):
             reason += f" and the rest kept for {core.claims.named([first.head.job])}, which is ahead of it"
             ids.append(first.head.job)
-        self._why.add("quota", reason + ".", ids, None if spec.lease else _BEYOND)
+        self._why.add("quota", reason + ".", ids, None if spec.lease or spec.action else _BEYOND)
 
     def guarantee(self, workers: list[WorkerState]) -> bool:
         """Says whether a guarantee is for the task or against it. Returns whether one keeps it waiting."""
@@ -79,7 +79,7 @@ class SharingRules:
             return False
         alone, first = guarantees.for_spec(spec, self._now), None if lane.guaranteed else guarantees.first
         hint: str | None = f"With --preemptible, or a --time of at most {most}, it could use that capacity."
-        hint = None if spec.lease else hint  # A lease has neither flag.
+        hint = None if spec.lease or spec.action else hint  # Only a job has those flags.
         if first and any(w.fit(spec.shape, within(w.total, alone.caps(w, spec.nodes))) for w in barred):
             job = self._core.claims.named([first.head.job])
             reason = f"What the site has outside its guarantees is kept for {job}, which is ahead of it."
