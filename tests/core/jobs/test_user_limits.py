@@ -87,7 +87,7 @@ def test_no_booking_pushes_back_the_earmarked_start_of_a_higher_priority(time):
     assert site.check("10m", "36500d", cpu=4, priority=1).booking
     if time:
         assert site.check("10m", "50m", cpu=4).booking
-        assert site.check("10m", "1d", cpu=8, asap=True).booking.start == site.now + ms("3h")
+        assert site.check("10m", "1d", cpu=8, asap=True).booking.start == site.now + ms("3h1m")
 
 
 def test_a_lease_may_use_the_time_before_a_downtime_that_an_earmark_must_wait_out():

@@ -120,8 +120,8 @@ def test_a_licence_is_shared_by_the_whole_site(lab):
     job = lab.leader.sh(gate("go"), array="1-2", resource={"licence": 1})
     assert job.info["tasks"]["running"] == 1
     assert lab.leader.json("server", "status")["site_resources_free"] == {"licence": 0}
-    refusal = lab.leader.dibs("book", "add", "--resource", "licence=1", "--for", "1h", status=2).stderr
-    assert "whole site" in refusal
+    refusal = lab.leader.dibs("book", "add", "--resource", "licence=1", "--for", "1h", status=1).stderr
+    assert f"the capacity is held by job {job.id}" in refusal
     Path("go").touch()
     assert job.wait().state == "succeeded"
 

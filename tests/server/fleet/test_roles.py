@@ -39,6 +39,8 @@ ALSO_JOBS = re.compile(
 
 def rightful(path):
     last = path.rpartition("/")[2]
+    if path == "/v1/files/small":
+        return {"admin", "worker"}
     if path.startswith("/v1/files"):
         return {"user", "admin", "worker", "peer"}
     if path.startswith("/v1/self/"):

@@ -73,7 +73,8 @@ def test_a_search_looks_at_a_few_ids_at_a_time_and_misses_none(store, monkeypatc
     with store.transaction():
         for job in ids:
             add(store, job)
-    views = job_views.JobViews(SimpleNamespace(store=store, now=0), Principal("ada", False))
+    server = SimpleNamespace(store=store, now=0, view=SimpleNamespace(jobs={}))
+    views = job_views.JobViews(server, Principal("ada", False))
 
     def search(text):
         found, cursor = [], 0

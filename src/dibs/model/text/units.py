@@ -277,7 +277,8 @@ def format_duration(duration_ms: float) -> str:
 
 
 def format_amount(name: str, value: float) -> str:
-    is_size = name in ("mem", "mem_peak", "disk", "gpu_mem") or is_shown_as_size(value)
+    is_size = name in ("mem", "mem_peak", "disk", "gpu_mem")
+    is_size |= name not in ("cpu", "gpu") and is_shown_as_size(value)
     return format_size(value) if is_size else f"{value:.10g}"
 
 

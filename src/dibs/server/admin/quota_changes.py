@@ -14,7 +14,7 @@ from dibs.model import limits
 from dibs.model.errors import ChangedError, InvalidError, error_context
 from dibs.model.policy import TIME_LIMITS
 from dibs.model.records import Group, Quota
-from dibs.model.resources import CPU, DISK, GPU, MEM, Amounts, Needs, describe, parse_amounts
+from dibs.model.resources import CPU, DISK, GPU, MEM, Amounts, Needs, describe, is_named, parse_amounts
 from dibs.model.text.escaping import quote_short
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import WHOLE, Quantity, exact_duration, exact_size, is_shown_as_size, parse_int
@@ -170,7 +170,7 @@ def as_change(quota: Quota, guarantee: Amounts = ()) -> GroupChange:
 def _written(name: str, amount: int) -> Quantity:
     if amount == NEVER:
         return _NONE
-    if name in (MEM, DISK) or is_shown_as_size(amount):
+    if name in (MEM, DISK) or (is_named(name) and is_shown_as_size(amount)):
         return exact_size(amount)
     return str(Decimal(amount) / WHOLE if name in (CPU, GPU) else amount)
 
