@@ -134,10 +134,10 @@ def forget_strays(monkeypatch):
     ("break_a_fence", "faults", "first_seed"),
     [
         (ignore_the_epoch, ("replace_server",), 0),
-        (believe_any_hello, ("garble_link", "crash_server"), 42),
-        (accept_any_attempt, ("garble_link",), 43),
+        (believe_any_hello, ("garble_link", "crash_server"), 66),
+        (accept_any_attempt, ("garble_link",), 90),
         (send_before_the_commit, ("fail_commits",), 0),
-        (forget_strays, ("partition",), 1),
+        (forget_strays, ("partition",), 2),
     ],
 )
 def test_the_checkers_notice_a_broken_fence(monkeypatch, caplog, break_a_fence, faults, first_seed):
