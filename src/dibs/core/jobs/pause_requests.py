@@ -18,7 +18,6 @@ from dibs.core.queue.fair_share import Share
 from dibs.core.queue.queue import Lane, Queue
 from dibs.core.queue.quotas import Quotas
 from dibs.core.queue.ranking import Ranking
-from dibs.core.queue.shape_index import ShapeSet
 from dibs.core.queue.shares import Shares
 from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import exceeded, lacking
@@ -208,7 +207,7 @@ class PauseRequests:
         if lane := self._first_to_lack(run, owed):
             return f"{_named(lane)}, which is within its group's guarantee, waits for what it keeps"
         if paused_ms >= UNCONTESTED_MS:
-            everything = ShapeSet(self._queue.shapes.under({}))
+            everything = self._queue.shapes.everything()
             others = self._ranking.heads(lambda group: None if group.spec.user == own.user else everything)
             if lane := self._first_to_lack(run, others):
                 return f"it has been paused for over an hour, and {_named(lane)} waits for what it keeps"
@@ -231,4 +230,4 @@ class PauseRequests:
 
 
 def _named(lane: Lane) -> str:
-    return f"{'lease' if lane.spec.lease else 'job'} {lane.head.job}"
+    return f"{lane.noun} {lane.head.job}"

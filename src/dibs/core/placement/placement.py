@@ -408,7 +408,7 @@ class Placement:
         return made if any(run.yields_to(lane) for one in made for run in one.worker.paused) else []
 
     def _pause(self, run: ActiveAttempt, cause: PauseCause, lane: Lane) -> None:
-        self._runs.pauses.make_way(run, cause, lane.head.job, "lease" if lane.spec.lease else "job")
+        self._runs.pauses.make_way(run, cause, lane.head.job, lane.noun)
 
     def _serve_short_lanes(self, changed: list[WorkerState]) -> bool:
         """Pauses attempts for a short task, or starts it once they have paused. Returns whether it did."""

@@ -27,7 +27,6 @@ from dibs.core.placement.preemption import within_ram
 from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.queue import Lane, Queue
 from dibs.core.queue.quotas import Quotas
-from dibs.core.queue.shape_index import ShapeSet
 from dibs.core.queue.shares import SHORT_GRACE_MS
 from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import Capacity, give, take, tightest, with_freed, within
@@ -97,7 +96,7 @@ class ShortJobs:
 
     def lanes(self) -> Iterator[Lane]:
         """Yields the short lanes in the order for backfill, unless capacity is being freed for them."""
-        policy, everything = self._policy, ShapeSet(self._queue.shapes.under({}))
+        policy, everything = self._policy, self._queue.shapes.everything()
         longest_ms = policy.pause_for_ms + SHORT_GRACE_MS
         served = {run.pause.for_id for run in self._pauses.pausing if run.pause}
         served.update(one.job for held in self._earmarks.values() for one in held if one.preempting)

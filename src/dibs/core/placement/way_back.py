@@ -96,8 +96,7 @@ class WaysBack:
                 continue
             in_time = run.remaining_ms(now) <= earmark.gap_ms(now) and not lacking(worker.free, run.lent)
             if earmark.predates(run) and exceeded(earmark.spare, run.lent) and not in_time:
-                kind = "lease" if earmark.lane.spec.lease else "job"
-                return f"{kind} {earmark.job} has waited since before it started, and goes first"
+                return f"{earmark.lane.noun} {earmark.job} has waited since before it started, and goes first"
         return None
 
     def _plan(self, worker: WorkerState) -> int:

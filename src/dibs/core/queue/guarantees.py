@@ -165,7 +165,7 @@ class Guarantees:
     def _lanes(self, wanted: Callable[[SchedulingSpec], bool], resources: Iterable[str]) -> Iterator[Lane]:
         """Yields, in order, the wanted lanes that need any of the resources and that nothing else bars."""
         shares, fleet, names = self._shares, self._fleet, set(resources)
-        everything = ShapeSet(self._queue.shapes.under({}))
+        everything = self._queue.shapes.everything()
 
         def shape_filter(group: LaneGroup) -> ShapeSet | None:
             return everything if wanted(group.spec) else None

@@ -82,6 +82,11 @@ class Lane:
     def head(self) -> TaskRange:
         return self.heap[0]
 
+    @property
+    def noun(self) -> str:
+        """The word for what waits in the lane: `job` or `lease`."""
+        return "lease" if self.spec.lease else "job"
+
     def holds(self, task_range: TaskRange) -> bool:
         return task_range.in_lane and task_range.spec is self.spec
 

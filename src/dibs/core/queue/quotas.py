@@ -351,7 +351,7 @@ class Quotas:
 
     def _narrow(self, shape_filter: ShapeFilter | None) -> ShapeFilter:
         shapes = self._queue.shapes
-        everything = ShapeSet(shapes.under({}))
+        everything = shapes.everything()
         narrowed: dict[tuple[Share, ShapeSet], ShapeSet] = {}
 
         def narrow_by(share: Share, fitting: ShapeSet) -> ShapeSet:

@@ -88,6 +88,10 @@ class Shapes:
             self._fitting[key] = None if fitting.empty else fitting
         return self._fitting[key]
 
+    def everything(self) -> ShapeSet:
+        """Returns all the shapes in the queue."""
+        return ShapeSet(self.under({}))
+
     def any_exceeds(self, caps: Capacity) -> bool:
         if self._largest is None:
             used = self._needs[CPU] < _UNUSED

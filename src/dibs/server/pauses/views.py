@@ -19,9 +19,8 @@ class PausedRuns:
     def of(self, target: Target) -> list[Run]:
         if not (job := self._view.jobs.get(target.job)) or not job.running:
             return []
-        if (
-            target.position is None and job.size > 1
-        ):  # It may have more task ranges than the site has attempts.
+        # An array may have more task ranges than the site has attempts.
+        if target.position is None and job.size > 1:
             return self._by_job.get(target.job, [])
         return [run for run in map(self._view.run_of, self._view.task_ranges(target)) if run and run.pause]
 
