@@ -65,6 +65,7 @@ INVITATION_CHARS = 1024
 PEER_REQUEST_BYTES = 8 * 2**20
 PEER_REPLY_BYTES = 64 * 2**20
 BUILD_MESSAGE_BYTES = 16 * 2**20
+BUILD_MESSAGE_FIELDS = 1_000_000
 BUILD_BATCH_BYTES = 3 * 2**20
 """With the digests beside it, a batch stays within the 4 MiB that a gRPC client accepts by default."""
 BUILD_BATCH_BLOBS = 50_000

@@ -26,6 +26,8 @@ class TokenCache:
         """The users whom the database records as having connected as local users."""
         self.revoked_users: set[str] = set()
         self.on_change: list[Callable[[], None]] = []
+        self._found: dict[str, Token] = {}
+        """What `find` has answered since the tokens last changed."""
 
     def replace(self, tokens: Iterable[Token]) -> None:
         self.tokens, self.workers = {}, {}
@@ -48,16 +50,24 @@ class TokenCache:
         self._changed()
 
     def _changed(self) -> None:
+        self._found.clear()
         for callback in self.on_change:
             callback()
 
     def find(self, text: str) -> Token | None:
+        if text in self._found:
+            return self._found[text]
         try:
             secret = parse_token(text).secret
         except InvalidError:
             return None
         token = self.tokens.get(token_id(secret))
-        return token if token and hmac.compare_digest(token.digest, digest(secret)) else None
+        if not (token and hmac.compare_digest(token.digest, digest(secret))):
+            return None
+        if len(self._found) > len(self.tokens):  # A token has many spellings.
+            self._found.clear()
+        self._found[text] = token
+        return token
 
     def holds(self, token: Token) -> bool:
         """Returns True if the token has neither been revoked nor expired."""

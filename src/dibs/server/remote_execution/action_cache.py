@@ -21,7 +21,7 @@ from dibs.server.remote_execution.blob_store import (
     not_held,
 )
 from dibs.server.remote_execution.calls import Handlers, RpcCall
-from dibs.server.remote_execution.protocol import methods
+from dibs.server.remote_execution.protocol import decoding, methods
 from dibs.server.remote_execution.protocol.messages import (
     ActionResult,
     BlobDigest,
@@ -54,7 +54,7 @@ class ActionCache:
         for owner, encoded in commit_loop.store.files.results(
             action.hash, user, commit_loop.settings.share_cache
         ):
-            result = ActionResult.FromString(encoded)
+            result = await decoding.decode(ActionResult, encoded)
             if await self.share(result, owner, user, action):
                 return result
         return None
@@ -92,11 +92,11 @@ class ActionCache:
     async def _blobs_of(self, owner: str, result: ActionResult) -> set[BlobKey]:
         """Returns the blobs that a result refers to. Of a missing folder, it has only the folder's own."""
         keys = {key_of(file.digest) for file in result.output_files}
-        keys.update(
-            key_of(getattr(result, name))
-            for name in ("stdout_digest", "stderr_digest")
-            if result.HasField(name)
-        )
+        for name in ("stdout_digest", "stderr_digest"):
+            if result.HasField(name):
+                keys.add(key_of(getattr(result, name)))
+        if not result.output_directories:
+            return keys
 
         async def add_files(folder: Directory) -> None:
             async for file in paced(folder.files):

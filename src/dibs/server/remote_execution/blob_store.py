@@ -15,6 +15,7 @@ from dibs.model.text.units import format_size
 from dibs.server.engine.pacing import Pacer, paced, split
 from dibs.server.files.store import FileStore
 from dibs.server.remote_execution.calls import RpcError
+from dibs.server.remote_execution.protocol import decoding
 from dibs.server.remote_execution.protocol.google_messages import Code, PreconditionFailure, Violation
 from dibs.server.remote_execution.protocol.messages import BlobDigest, Directory
 
@@ -121,7 +122,7 @@ class BlobStore:
         return content
 
     async def decode(self, user: str, digest: BlobDigest, kind: type[M]) -> M:
-        return decoded(digest, await self.read(user, digest), kind)
+        return await decoded(digest, await self.read(user, digest), kind)
 
     async def write(self, user: str, *contents: bytes) -> list[BlobDigest]:
         digests = [digest_of(content) async for content in paced(contents)]
@@ -140,7 +141,7 @@ class BlobStore:
                     if digest.hash not in contents:
                         yield digest, None
                         continue
-                    yield digest, (folder := decoded(digest, contents[digest.hash], Directory))
+                    yield digest, (folder := await decoded(digest, contents[digest.hash], Directory))
                     async for child in paced(folder.directories):
                         if child.digest.hash not in seen:
                             seen.add(child.digest.hash)
@@ -148,11 +149,11 @@ class BlobStore:
             level = below
 
 
-def decoded(digest: BlobDigest, content: bytes, kind: type[M]) -> M:
+async def decoded(digest: BlobDigest, content: bytes, kind: type[M]) -> M:
     if len(content) > limits.BUILD_MESSAGE_BYTES:
         most = format_size(limits.BUILD_MESSAGE_BYTES)
         raise InvalidError(f"the {kind.__name__} in {name_of(digest)} is larger than {most}")
     try:
-        return kind.FromString(content)
+        return await decoding.decode(kind, content)
     except DecodeError:
         raise InvalidError(f"{name_of(digest)} does not hold a message of the type {kind.__name__}") from None

@@ -16,6 +16,7 @@ from dibs.server.api import auth, job_tokens
 from dibs.server.api.principal import Principal
 from dibs.server.process.state import LeaderServices, RequestContext, ServerProcess
 from dibs.server.remote_execution.calls import Handlers, RpcCall, RpcError, status_of
+from dibs.server.remote_execution.protocol import decoding
 from dibs.server.remote_execution.protocol.google_messages import Code
 from dibs.server.remote_execution.protocol.messages import DigestFunction
 from dibs.server.remote_execution.protocol.methods import Method
@@ -85,7 +86,7 @@ class Dispatcher(grpc.GenericRpcHandler):
     ) -> bytes | None:
         try:
             if not (method.streams_requests or method.streams_responses):
-                return _encoded(await handler(_decoded(method, body)))
+                return _encoded(await handler(await _decoded(method, body)))
             return await self._answer_stream(method, handler, context, body, stream)
         except grpc.aio.BaseError:
             return None  # The client has gone, or the server is stopping.
@@ -100,7 +101,7 @@ class Dispatcher(grpc.GenericRpcHandler):
                 self._streams[ending] = context
                 if method.streams_requests:
                     return _encoded(await handler(_each_decoded(method, body)))
-                async with aclosing(handler(_decoded(method, body))) as responses:
+                async with aclosing(handler(await _decoded(method, body))) as responses:
                     async for response in responses:
                         await stream.write(_encoded(response))
                 return None
@@ -134,9 +135,9 @@ class Dispatcher(grpc.GenericRpcHandler):
                     ending.reschedule(0)
 
 
-def _decoded(method: Method, body: bytes | None) -> Message:
+async def _decoded(method: Method, body: bytes | None) -> Message:
     try:
-        request = method.request.FromString(body or b"")
+        request = await decoding.decode(method.request, body or b"")
     except DecodeError:
         raise InvalidError(f"the request is not a valid {method.request.__name__}") from None
     if getattr(request, "digest_function", 0) not in (DigestFunction.UNKNOWN, DigestFunction.SHA256):
@@ -146,7 +147,7 @@ def _decoded(method: Method, body: bytes | None) -> Message:
 
 async def _each_decoded(method: Method, bodies: AsyncIterator[bytes]) -> AsyncIterator[Message]:
     async for body in bodies:
-        yield _decoded(method, body)
+        yield await _decoded(method, body)
 
 
 def _encoded(response: Message) -> bytes:

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _OPTIONS = (
     ("grpc.so_reuseport", 0),
+    ("grpc.enable_channelz", 0),
     ("grpc.max_receive_message_length", limits.BUILD_MESSAGE_BYTES),
     # Pings end the streams of a client that has vanished, and a client may send pings of its own.
     ("grpc.keepalive_time_ms", 20_000),

@@ -102,13 +102,13 @@ class Execution:
         """Reads an action, or tells the client which blobs to upload."""
         if (encoded := (await self._blobs.read_many(user, [digest])).get(digest.hash)) is None:
             raise missing_blobs([digest])
-        command = (action := decoded(digest, encoded, Action)).command_digest
+        command = (action := await decoded(digest, encoded, Action)).command_digest
         found = await self._blobs.read_many(user, [command])
         async with self._reading_inputs:
             inputs = await store_input_tree(
                 self._blobs, user, action.input_root_digest, [command] * (not found)
             )
-        return action, decoded(command, found[command.hash], ActionCommand), inputs
+        return action, await decoded(command, found[command.hash], ActionCommand), inputs
 
     async def _submit(self, call: RpcCall, validated: ValidatedJob) -> int:
         commit_loop, user, action = self._commit_loop, call.user, validated.program.action
