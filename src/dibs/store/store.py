@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import filterfalse
 
 from msgspec import json
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 from dibs.model.errors import StoreError
 from dibs.model.records import GROUP_ACCOUNT, Changes, JobRecord, Snapshot
 from dibs.store import loading, rows
-from dibs.store.db.database import Database, next_id_sql, update_many, upsert
+from dibs.store.db.database import Database, Row, next_id_sql, update_many, upsert
 from dibs.store.pruning import Pruning
 from dibs.store.tables.access import AccessTable
 from dibs.store.tables.audit import AuditTable
@@ -33,6 +34,11 @@ _PUT_CLAIM = upsert("claims", "id, kind, closed_at, claim", 1)
 _PUT_USAGE = upsert("accounts", "owner, account", 1)
 _PUT_GROUP = upsert("user_groups", "name, definition", 1)
 _PUT_ALLOCATION = upsert("allocations", "name, asked_at, allocation", 1)
+_ADD_JOB = """
+    INSERT INTO jobs (
+        name, owner, submitted_at, state, started_at, ended_at,
+        waiting, queued, running, succeeded, failed, cancelled, preparing, id
+    ) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"""
 _PUT_JOBS = """
     UPDATE jobs SET state = ?, started_at = ?, ended_at = ?,
         waiting = ?, queued = ?, running = ?, succeeded = ?, failed = ?, cancelled = ?, preparing = ?
@@ -59,6 +65,8 @@ class Store:
         """
         self._database = database
         self._specs = rows.SpecTable(database)
+        self._added: dict[Row, str] = {}
+        """The rows and names of the jobs that were just added, which the next `write` need not repeat."""
         self.queries = Queries(database, self._specs)
         self.history = HistoryQueries(database)
         self.programs = Programs(database)
@@ -101,6 +109,7 @@ class Store:
                 self._database.commit()
         except BaseException:
             self._database.rollback()
+            self._added = {}
             self._specs.forget()
             self.programs.forget()
             self.calls.forget()
@@ -134,13 +143,11 @@ class Store:
         self._database.execute("UPDATE site SET last_id = ? WHERE last_id = ?", (ids.start - 1, ids.stop - 1))
 
     def add_jobs(self, user: str, now: int, jobs: Sequence[tuple[JobRecord, str]]) -> None:
-        """Adds jobs, each with its name, in the order of their ids. `write` fills in their states."""
+        """Adds jobs, each with its name, in the order of their ids. `write` stores their task ranges."""
         many = self._database.insert_many
         self._database.execute(_RAISE_LAST_ID, (jobs[-1][0].id,) * 2)
-        many(
-            "INSERT INTO jobs (id, owner, name, state, submitted_at) VALUES (?, ?, ?, ?, ?)",
-            [(job.id, user, name, "waiting", now) for job, name in jobs],
-        )
+        self._added = {rows.from_job(job): name for job, name in jobs}
+        many(_ADD_JOB, [(name, user, now, *row) for row, name in self._added.items()])
         many(
             "INSERT INTO dependencies VALUES (?, ?, ?, ?, ?)",
             [
@@ -158,7 +165,8 @@ class Store:
 
     def write(self, changes: Changes) -> None:
         execute, many = self._database.execute, self._database.executemany
-        update_many(self._database, _PUT_JOBS, map(rows.from_job, changes.jobs.values()))
+        jobs, added, self._added = map(rows.from_job, changes.jobs.values()), self._added, {}
+        update_many(self._database, _PUT_JOBS, filterfalse(added.__contains__, jobs))
         self._database.insert_many(
             _PUT_RANGE,
             [rows.from_task_range(task_range, self._specs) for task_range in changes.task_ranges.values()],

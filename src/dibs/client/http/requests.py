@@ -18,6 +18,7 @@ from dibs.model import limits
 from dibs.model.errors import InvalidError
 from dibs.model.jobs.ids import parse_id
 from dibs.model.text.escaping import quote_short
+from dibs.system.garbage import collection_paused
 
 if TYPE_CHECKING:
     from dibs.client.http import answers
@@ -127,7 +128,8 @@ def submit(spec: Json) -> ApiRequest[answers.JobJson]:
 def submit_workflow(workflow: Json) -> ApiRequest[answers.SubmittedJson]:
     def expand(answer: Json) -> Json:
         if similar := answer.pop("similar", None):
-            jobs = answer["jobs"] | _in_full(similar, answer["jobs"])
+            with collection_paused():
+                jobs = answer["jobs"] | _in_full(similar, answer["jobs"])
             answer["jobs"] = {step: jobs[step] for step in workflow["steps"]}
         return answer
 

@@ -31,6 +31,10 @@ def can_be_model(job: ValidatedJob) -> bool:
 def modelled_on(model: ValidatedJob, spec: JobSpec, step: str) -> ValidatedJob:
     """Checks what is the step's own, and takes the rest from a job of the same kind."""
     validate.check_own_words(spec)
-    program = replace(model.program, command=spec.command, options=validate.options_for_a_copy(spec, step))
     name, after = validate.name_of(spec, step), validate.dependencies(spec)
+    if after or model.after:
+        options = validate.options_for_a_copy(spec, step)
+    else:
+        options = (model.program.options or {}) | {"name": name}
+    program = replace(model.program, command=spec.command, options=options)
     return replace(model, spec=spec, name=name, program=program, after=after)
