@@ -75,3 +75,24 @@ def test_a_frozen_keeper_does_not_keep_its_worker_from_joining_again(fleet):
     fleet.await_state("joined", "ready")
     os.kill(keeper, signal.SIGCONT)
     assert job.wait().state == "succeeded" and ledger() == EVERY_ONE_ONCE
+
+
+def test_queued_calls_run_once_each_past_large_pickles_and_the_death_of_an_interpreter_or_keeper(site):
+    def call(index, padding):
+        with open("ledger", "a") as file:
+            print(index, file=file)
+        if index == 250:
+            os._exit(3)
+        if index == 300 and os.environ["DIBS_ATTEMPT"] == "1":
+            os.kill(os.getppid(), signal.SIGKILL)
+            signal.pause()
+        return bytes(2**20) if index == 150 else len(padding)
+
+    with site.client.executor(cpu=1) as pool:
+        futures = {
+            index: pool.submit(call, index, bytes(2**20 if index == 200 else 1)) for index in EVERY_ONE_ONCE
+        }
+    assert "exited with status 3" in str(futures.pop(250).exception())
+    expected = dict.fromkeys(futures, 1) | {150: bytes(2**20), 200: 2**20}
+    assert {index: future.result() for index, future in futures.items()} == expected
+    assert ledger() == EVERY_ONE_ONCE + Counter([300])

@@ -27,4 +27,4 @@ def test_only_the_work_of_a_sample_puts_off_the_next_and_not_a_wait_for_a_cpu(mo
     tree = ProcessTree(Start((1, 0, 1), (("mem", 2**20),), ["true"], "/", b"{}", {}, 0, 0), 1, 0)
     clocks["steady"] = 600
     assert tree.advance() is None
-    assert tree.wait_ms() == pause_ms
+    assert tree.due_at - clock.steady() == pause_ms

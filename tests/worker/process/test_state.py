@@ -6,7 +6,9 @@ from msgspec.structs import replace
 from dibs.model.protocol.worker_messages import (
     Ack,
     Files,
+    FunctionCall,
     PauseState,
+    Pickled,
     Recall,
     Result,
     SetPaused,
@@ -146,3 +148,17 @@ def test_a_windowed_task_never_replaces_a_paused_one_whose_cpu_may_be_lent():
     agent.apply(SetPaused(KEY, 1, True), now=0)
     agent.pause_settled(PauseState(KEY, 1, True))
     assert agent.ended(result(0), now=5) == []
+
+
+@pytest.mark.parametrize("unlike", [{"call": None}, {"cwd": "/elsewhere"}, {"environment": b'{"A": "1"}'}])
+def test_calls_share_a_prefetch_queue_only_if_they_could_share_an_interpreter(unlike):
+    def call(position, window_ms=None):
+        arguments = Pickled(bytes([position]))
+        return replace(
+            start(position, window_ms), call=FunctionCall("e", "", [], Pickled(), arguments, False)
+        )
+
+    agent = WorkerStateMachine()
+    for order in (call(0), call(1, 1000), replace(call(2, 1000), **unlike), call(3, 1000)):
+        agent.apply(order, now=0)
+    assert agent.take_for_prefetch(call(0), most=9, now=950) == (1000, [call(1, 1000)])

@@ -28,9 +28,11 @@ from dibs.model.text.units import SECOND
 
 _SHORT_MS = 50
 """Tasks that run for longer than this are not prefetched."""
-_AHEAD_MS = 100
+_AHEAD_MS = 200
 """How much work a prefetch window holds for each running task."""
 _MOST_PER_RUNNING_TASK = 128
+_MOST_TASKS = 1024
+"""No window holds more, or refilling it would be a long commit. A few workers may share this many."""
 _LATEST_START_MS = SECOND
 _NO_BOOKING = 2 * NEVER
 _excluding_fields = attrgetter(*sorted({option.field for option in OPTIONS if not option.rules.prefetch}))
@@ -89,7 +91,7 @@ class Prefetch:
             for job in jobs
             for task_range in self._tasks.find(Target(job))
         )
-        windowed = (run for run in runs if run and run.attempt.key in run.worker.window and run.worker.online)
+        windowed = (run for run in runs if run and run.key in run.worker.window and run.worker.online)
         return any(run.worker.recalled or run.attempt.stop for run in windowed)
 
     def refill(self) -> None:
@@ -164,7 +166,8 @@ class Prefetch:
         if min(worker.free.values()) < 0:
             return  # The worker has shrunk, so a task that ends must not be replaced.
         slots = sum(run.task_range.spec == spec for run in worker.runs.values())
-        size = slots * int(_AHEAD_MS / max(_AHEAD_MS / _MOST_PER_RUNNING_TASK, self._run_ms))
+        most = min(_MOST_TASKS, max(slots * _MOST_PER_RUNNING_TASK, _MOST_TASKS // len(self._fleet.workers)))
+        size = min(most, slots * int(_AHEAD_MS / max(_AHEAD_MS / _MOST_TASKS, self._run_ms)))
         if lane := self._queue.lanes.get(spec):
             # If the first workers took all that is queued, the rest would idle and have it recalled.
             size = min(size, (lane.tasks + len(worker.window)) // len(self._fleet.workers))

@@ -192,7 +192,9 @@ class JobProcess:
             if self._engine or exact
             else job_environment.on_machine(start.environment, start.localised, self.account).copy()
         )
-        variables |= {name: unpack(value) for name, value in start.variables.items()}
+        variables |= start.variables
+        if "\0" in "".join(start.variables.values()):
+            variables |= {name: unpack(value) for name, value in start.variables.items()}
         if self._launch.gpu_vendor == AMD:
             variables |= job_environment.for_amd(variables["CUDA_VISIBLE_DEVICES"])
         variables[KEEPER_VARIABLE] = marker

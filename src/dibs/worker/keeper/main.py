@@ -56,6 +56,7 @@ from dibs.worker.keeper.protocol import (
     Launch,
     Measure,
     Measured,
+    NeedPickle,
     OverGpuMemory,
     PrefetchTasks,
     Ready,
@@ -130,7 +131,7 @@ class Keeper:
         self._poll.register(self._signals, select.POLLIN)
         self._poll.register(self._listener, select.POLLIN)
         self._pipes = Pipes(self._poll)
-        self._calls = FunctionCallRunner(keeper_id, self._logs, attached, self._poll, self._pipes, self._send)
+        self._calls = FunctionCallRunner(keeper_id, self._logs, attached, self._poll, self._pipes, self._ask)
 
     def run(self) -> None:
         self._accept()
@@ -142,7 +143,11 @@ class Keeper:
                 os.read(self._signals, 4096)
             self._store_output(self._pipes.are_readable(ready))
             if result := self._calls.advance(ready):
+                if not (result.reply and result.reply.data):
+                    # The worker has a reply's file to store, or a lost interpreter to account for.
+                    self._prefetch.drop()
                 self._ended(result)
+                self._start_prefetched()
             if self._worker and self._worker.fileno() in ready:
                 self._receive(self._worker)
             elif self._listener.fileno() in ready:
@@ -162,18 +167,16 @@ class Keeper:
             self._prefetch.drop_if_late(clock.now())
 
     def _wait_ms(self) -> int | None:
-        wait_ms = tree.wait_ms() if (tree := self._tree or self._calls.tree) else NEVER
-        if self._pipes.deferred_until != NEVER:
-            wait_ms = max(0, min(wait_ms, self._pipes.deferred_until - clock.steady()))
-        if self._attempt and self._attempt.logs.flush_at != NEVER:
-            wait_ms = max(0, min(wait_ms, self._attempt.logs.flush_at - clock.steady()))
-        if self._attempt and self._attempt.pauser and self._attempt.pauser.due_at != NEVER:
-            wait_ms = max(0, min(wait_ms, self._attempt.pauser.due_at - clock.steady()))
-        if self._stall or self._unwritten:
-            wait_ms = min(wait_ms, RETRY_MS)
-        if self._prefetch.waiting:
-            wait_ms = max(0, min(wait_ms, self._prefetch.late_at - clock.now()))
-        return None if wait_ms == NEVER else wait_ms
+        now, attempt, tree = clock.steady(), self._attempt, self._tree or self._calls.tree
+        due_at = min(
+            self._pipes.deferred_until,
+            tree.due_at if tree else NEVER,
+            attempt.logs.flush_at if attempt else NEVER,
+            attempt.pauser.due_at if attempt and attempt.pauser else NEVER,
+            now + RETRY_MS if self._stall or self._unwritten else NEVER,
+            now + self._prefetch.late_at - clock.now() if self._prefetch.waiting else NEVER,
+        )
+        return None if due_at == NEVER else max(0, due_at - now)
 
     def _store_output(self, readable: bool, everything: bool = False) -> None:
         """Moves output from the pipes to the logs. What an idle interpreter prints is dropped."""
@@ -455,6 +458,12 @@ class Keeper:
     def _send(self, message: FromKeeper) -> None:
         if self._worker:
             self._unsent.append(frame(message))
+
+    def _ask(self, request: NeedPickle) -> None:
+        """Sends a request at once, with any results that were being saved up, as a call waits for it."""
+        self._send(request)
+        if self._worker:
+            self._flush()
 
     def _flush(self) -> None:
         assert self._worker

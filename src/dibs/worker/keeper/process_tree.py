@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cached_property
 
 from dibs.model.jobs import batch_runtime
 from dibs.model.protocol.worker_messages import Result, Start
@@ -45,6 +46,22 @@ def mem_limit_bytes(start: Start) -> int | None:
 class ProcessTree:
     """The processes of one attempt. It measures their memory, and signals them when they must stop."""
 
+    # A short attempt changes few of these, so they are not set for each.
+    _on_guests_left: Callable[[], None] | None = None
+    _paused_at: int | None = None
+    _paused_ms = 0
+    _finished = False
+    _status: int | None = None
+    _cause: tuple[Reason, str | None] | None = None
+    _warned_for: int | None = None
+    _term_at = _kill_at = NEVER
+    _cpu_s = 0.0
+    peak_bytes = _largest_bytes = _cache_bytes = _rss_bytes = _extra_bytes = _most_extra_bytes = 0
+    _sampled_version = _affordable_at = _unshared_due_at = 0
+    _unshared = 1.0
+    _measured = (0, 0, 0)
+    """The version of the processes at the last `measure`, with their CPU time and memory."""
+
     def __init__(
         self, start: Start, pid: int, started_at: int, sample_at: int = 0, earlier_cpu_ms: int = 0
     ) -> None:
@@ -61,27 +78,18 @@ class ProcessTree:
         """The attempt's tunnel processes. `dibs.worker.keeper.tunnels.process` describes them."""
         self.helpers: set[int] = set()
         """The keeper's children that call a GPU's driver. They are no part of the job."""
-        self._on_guests_left: Callable[[], None] | None = None
         self._started_at = started_at
         self._began = clock.steady()
-        self._paused_at: int | None = None
-        self._paused_ms = 0
-        self._mem_limit_bytes = mem_limit_bytes(start)
-        self._extra_bytes = self._most_extra_bytes = 0
-        self._finished = False
-        self._status: int | None = None
-        self._cause: tuple[Reason, str | None] | None = None
-        self._warned_for: int | None = None
         self.sample_at = min(sample_at or NEVER, self._began + _FIRST_SAMPLE_MS)
-        self._term_at = self._kill_at = NEVER
-        self.peak_bytes = self._largest_bytes = self._cache_bytes = 0
-        self._cpu_s = 0.0
         self._earlier_cpu_ms = earlier_cpu_ms
-        self._processes = Descendants()
-        self._sampled_version = self._affordable_at = self._rss_bytes = 0
-        self._measured = (0, 0, 0)
-        """The version of the processes at the last `measure`, with their CPU time and memory."""
-        self._unshared, self._unshared_due_at = 1.0, 0
+
+    @cached_property
+    def _processes(self) -> Descendants:
+        return Descendants()
+
+    @cached_property
+    def _mem_limit_bytes(self) -> int | None:
+        return mem_limit_bytes(self._start)
 
     @property
     def command_pid(self) -> int | None:
@@ -139,10 +147,11 @@ class ProcessTree:
         if self._kill_at != NEVER:
             self._kill_at = min(self._kill_at, clock.steady() + grace_ms)
 
-    def wait_ms(self) -> int:
-        """Returns how long it is until `advance` has something to do, if no process ends first."""
+    @property
+    def due_at(self) -> int:
+        """When `advance` next has something to do, if no process ends first."""
         ending = self._term_at if self._kill_at == NEVER else self._kill_at
-        return max(0, min(self.sample_at, ending, *self._limit_times()) - clock.steady())
+        return min(self.sample_at, ending, *self._limit_times())
 
     def _limit_times(self) -> tuple[int, int]:
         """Returns the times at which the warning signal and the time limit are due."""
@@ -198,7 +207,8 @@ class ProcessTree:
             if pid == self._pid and self._status is None:
                 self._status = os.waitstatus_to_exitcode(status)
                 self._term_at = min(self._term_at, clock.steady() + _STRAGGLER_MS)
-                signal_all(self.guests, signal.SIGTERM)
+                if self.guests:
+                    signal_all(self.guests, signal.SIGTERM)
             elif pid in self.guests:
                 self._guest_left(pid)
 
@@ -305,10 +315,9 @@ class ProcessTree:
             reason = Reason.EXIT
         # The kernel's own peak catches what falls between samples. But that peak starts from the keeper's
         # size, and it includes page cache, which can be subtracted only as far as the samples have seen it.
-        exceeds_keeper = self._largest_bytes > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        uncounted_bytes = self._cache_bytes + self._most_extra_bytes
-        largest_bytes = self._largest_bytes - uncounted_bytes if exceeds_keeper or not self.peak_bytes else 0
-        peak_bytes = max(self.peak_bytes, largest_bytes)
+        peak_bytes = self.peak_bytes
+        if not peak_bytes or self._largest_bytes > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024:
+            peak_bytes = max(peak_bytes, self._largest_bytes - self._cache_bytes - self._most_extra_bytes)
         exit_code = 128 - status if status < 0 else status
         return Outcome(clock.now(), reason, exit_code, detail, peak_bytes, round(self._cpu_s * 1000))
 

@@ -107,9 +107,14 @@ class IdleInterpreters(Generic[K]):
 
     def attempt_ended(self, keeper: K, result: Result | None) -> None:
         """Notes that a keeper's attempt has ended. Its interpreter is still alive only if it gave a reply."""
+        if result:
+            self.note_memory(keeper, result)
         if (interpreter := self._busy.pop(keeper, None)) and result and result.reply:
-            interpreter.mem_bytes = max(interpreter.mem_bytes, result.outcome.peak_mem_bytes or 0)
             interpreter.since, self._idle[keeper] = clock.steady(), interpreter
+
+    def note_memory(self, keeper: K, result: Result) -> None:
+        if interpreter := self._busy.get(keeper):
+            interpreter.mem_bytes = max(interpreter.mem_bytes, result.outcome.peak_mem_bytes or 0)
 
     def mark_stopping(self, keeper: K) -> None:
         """Notes that the keeper's interpreter, if it has one, is being stopped."""

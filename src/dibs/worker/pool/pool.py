@@ -310,6 +310,7 @@ class Pool:
     def _advance_prefetch(self, keeper: KeeperHandle, result: Result) -> None:
         del self._busy[result.key]
         keeper.key = keeper.prefetch.keys.popleft()
+        self._interpreters.note_memory(keeper, result)
         self._report_result(keeper, result, keeper.key)
 
     def _drop_prefetch(self, keeper: KeeperHandle) -> None:

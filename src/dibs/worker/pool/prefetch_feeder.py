@@ -12,6 +12,7 @@ from dibs.worker.keeper.protocol import Launch, PrefetchTasks
 
 _WORK_MS = 24
 """How many milliseconds of work a prefetch queue holds, judged by how long the last task ran."""
+_LEAST_MS = 0.25
 
 
 class PrefetchFeeder:
@@ -30,7 +31,9 @@ class PrefetchFeeder:
         """
         if self._first is None or len(self.keys) > REFILL_AT:
             return None
-        most = _WORK_MS // max(1, last.outcome.ended_at - last.started_at) - len(self.keys)
+        if self._first.start.call and self._first.last_call:
+            return None
+        most = int(_WORK_MS / max(_LEAST_MS, last.outcome.ended_at - last.started_at)) - len(self.keys)
         latest, starts = take(self._first.start, max(0, most))
         if not starts:
             return None

@@ -36,6 +36,7 @@ from dibs.model.protocol.worker_messages import (
 )
 from dibs.model.records import AttemptKey
 from dibs.model.resources import Amounts, device_ids
+from dibs.worker.keeper.calls.interpreter_reuse import call_signature
 
 KeeperOrder = Start | StopAttempt | Limit | Keys | Notice | SendSignal | SetPaused | Discard | Recall
 
@@ -156,11 +157,11 @@ class WorkerStateMachine:
         unused: list[KeeperOrder] = (
             [Discard(start.key)] if self.preparing.pop(start.key, None) is not None else []
         )
-        replaceable = start.window_ms is None or any(start.grant == held[1] for held in self.running.values())
-        if self._status.paused or not replaceable:
+        if self._status.paused:
             self._report().returned.append(start.key)
             return unused
         if start.window_ms is not None:
+            # If nothing runs, the server will either start a task that this one can follow, or recall it.
             self._window[start.key] = (now + start.window_ms, start)
             return []
         if not self._has_capacity(start.grant):
@@ -381,6 +382,6 @@ def _launch_signature(start: Start) -> tuple[object, ...] | None:
     The value is None for an attempt that needs the worker's own attention, and so cannot be in a prefetch
     queue.
     """
-    if start.files or start.call or start.terminal or start.workspace is not None:
+    if start.files or start.terminal or start.workspace is not None:
         return None
-    return start.user, start.admin, start.grant
+    return call_signature(start) if start.call else (start.user, start.admin, start.grant)

@@ -20,7 +20,8 @@ import struct
 import sys
 import time
 from contextlib import suppress
-from types import FunctionType
+from operator import itemgetter, lt
+from types import BuiltinFunctionType, FunctionType, ModuleType
 
 from dibs.model.jobs.exception_pickling import reduce_exception
 from dibs.worker.keeper.calls.script_globals import ScriptGlobals
@@ -41,6 +42,8 @@ READ, WRITE = 6, 7
 
 _FUNCTIONS_KEPT = 16
 _PUTENV, _UNSETENV = os.putenv, os.unsetenv
+_SOFT = itemgetter(0)
+_SCALARS = (type(None), bool, int, float)
 _LIMITS = [getattr(resource, "RLIMIT_" + name) for name in ("AS", "CPU", "DATA", "FSIZE", "NOFILE", "STACK")]
 
 
@@ -90,7 +93,7 @@ class CallContext:
         limits = _limits()
         if executor != self._executor:
             return self._set_by_modules or limits != self._limits
-        return any(now < before for now, before in zip(limits, self._limits))  # noqa: B905
+        return limits != self._limits and any(map(lt, _looseness(limits), _looseness(self._limits)))
 
     def restore(self, executor: str, variables: dict[str, str]) -> None:
         """Resets the environment and the umask, and sets the `variables` that dibs gives the next call."""
@@ -100,19 +103,27 @@ class CallContext:
             os.environb[name] = self._baseline.get(name, b"")
             if name not in self._baseline:
                 del os.environb[name]
-        for text in self._variables.keys() - variables.keys():
-            os.environ.pop(text, None)
-        for text, value in variables.items() - (() if self._changed else self._variables.items()):
-            os.environ[text] = value
+        before = self._variables
+        for text in before:
+            if text not in variables:
+                os.environ.pop(text, None)
+        for text, value in variables.items():
+            if self._changed or before.get(text) != value:
+                os.environ[text] = value
         self._changed, self._variables = set(), variables
         os.putenv, os.unsetenv = self._putenv, self._unsetenv  # `os.environ` calls these.
         os.umask(self._umask)
 
 
 def _limits() -> list[int]:
-    """Returns the process's priority, CPU count and soft limits. Each is smaller when it is tighter."""
+    """Returns the process's niceness, CPU count and soft limits."""
     nice, cpus = os.getpriority(os.PRIO_PROCESS, 0), len(os.sched_getaffinity(0))
-    return [-nice, cpus, *(resource.getrlimit(one)[0] % 2**64 for one in _LIMITS)]
+    return [nice, cpus, *map(_SOFT, map(resource.getrlimit, _LIMITS))]
+
+
+def _looseness(limits: list[int]) -> list[int]:
+    """Converts `_limits` so that each is smaller when it is tighter. An infinite limit is -1."""
+    return [-limits[0], *(one % 2**64 for one in limits[1:])]
 
 
 class CallServer:
@@ -136,13 +147,13 @@ class CallServer:
         self._file: BinaryIO | None = None
 
     def serve(self) -> None:
-        reader = self._keeper.makefile("rb")
+        reader, decoder = os.fdopen(self._keeper.fileno(), "rb", closefd=False), json.JSONDecoder()
         while True:
             head = reader.read(CALL.size)
             if len(head) < CALL.size:
                 return
             text, function, arguments, initializer = map(reader.read, CALL.unpack(head))
-            about = json.loads(text.decode())
+            about, _ = decoder.raw_decode(text.decode())
             self._initializer = self._initializer or initializer or about.get("initializer", "")
             trouble = "setup" in about and self._set_up(**about["setup"])
             if trouble:
@@ -260,7 +271,7 @@ class CallServer:
         if isinstance(source, str) or len(self._functions) == _FUNCTIONS_KEPT:
             self._functions.clear()
         loaded = self._load(source)
-        if isinstance(loaded[0], FunctionType):
+        if _is_plain(loaded[0]):
             self._functions[source] = loaded
         return loaded
 
@@ -275,9 +286,10 @@ class CallServer:
         """Returns a pickle's value, and the functions and classes that a second pickle may list."""
         with self._open(source) as file:
             unpickler = pickle.Unpickler(file)
-            value, definitions = unpickler.load(), []
-            with suppress(EOFError):
-                definitions = unpickler.load()
+            value = unpickler.load()
+            if file.tell() == (len(source) if isinstance(source, bytes) else os.fstat(file.fileno()).st_size):
+                return value, []
+            definitions = unpickler.load()
         self._script.share(definitions)
         return value, definitions
 
@@ -287,6 +299,8 @@ class CallServer:
         return open(self._request_fd(READ, source.encode()), "rb")
 
     def _dump(self, value: object) -> bytes:
+        if type(value) in _SCALARS and len(data := pickle.dumps(value)) <= self._inline_bytes:
+            return data  # Making a pickler takes longer than a short call.
         self._held, self._size, self._file = [], 0, None
         try:
             self._pickler(self).dump(value)
@@ -327,6 +341,12 @@ class CallServer:
                 failure = f"it raised an exception that cannot be pickled ({cause})"
         self._send(FAULT, (f"{failure}: {line}" if failure else line)[:1000].encode(errors="replace"))
         return self._dump((text, pickled))
+
+
+def _is_plain(function: object) -> bool:
+    if isinstance(function, BuiltinFunctionType):
+        return isinstance(function.__self__, ModuleType)
+    return isinstance(function, FunctionType)
 
 
 def _changed_at(path: str) -> int | None:

@@ -37,8 +37,17 @@ _ALL_FIELDS = (
 COMPARED_FIELDS = tuple(name for name in _ALL_FIELDS if name not in IGNORED_FIELDS)
 
 _compared_values = attrgetter(*COMPARED_FIELDS)
+_compared_values_of_start = attrgetter(
+    *(name.removeprefix("start.") for name in COMPARED_FIELDS if name.startswith("start."))
+)
 
 
 def interpreter_signature(launch: Launch) -> tuple[object, ...] | None:
     """Returns a value that is equal for calls that may share an interpreter, or None for a command."""
     return None if launch.start.call is None else _compared_values(launch)
+
+
+def call_signature(start: Start) -> tuple[object, ...]:
+    """Returns the part of a call's `interpreter_signature` that the server has chosen."""
+    values: tuple[object, ...] = _compared_values_of_start(start)
+    return values

@@ -48,6 +48,8 @@ class ScriptGlobals:
 
     def publish(self, definitions: list[Any]) -> None:
         """Puts a call's definitions in `__main__`, in place of those of the call before."""
+        if not (definitions or self._published):
+            return
         main = vars(sys.modules["__main__"])
         for name in self._published:
             main.pop(name, None)
