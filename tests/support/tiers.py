@@ -42,7 +42,9 @@ def is_heavy(function):
 
 
 def is_ours(value):
-    return (inspect.isfunction(value) or inspect.isclass(value)) and (value.__module__ or "").startswith("tests.")
+    return (inspect.isfunction(value) or inspect.isclass(value)) and (value.__module__ or "").startswith(
+        "tests."
+    )
 
 
 @cache

@@ -18,6 +18,9 @@ class DueTimes(Generic[K]):
         """A replaced entry stays here until it reaches the top."""
         self._serials = count()
 
+    def __len__(self) -> int:
+        return len(self._entries)
+
     def set(self, key: K, due: int) -> None:
         """Replaces the key's time. NEVER removes the key."""
         if due >= NEVER:
@@ -28,6 +31,10 @@ class DueTimes(Generic[K]):
         if len(self._heap) > 2 * len(self._entries) + 32:
             self._heap = list(self._entries.values())
             heapify(self._heap)
+
+    def discard(self, key: K) -> None:
+        if key in self._entries:
+            self.set(key, NEVER)
 
     @property
     def earliest(self) -> int:

@@ -41,7 +41,7 @@ def _check_capacity(core: Scheduler) -> None:
             ready = core.runs.ready.get(run.task_range) is run
             assert run.task_range.state is (State.QUEUED if ready else State.PREPARING)
             assert run.task_range.spec.shape.staged_on == (worker.name if ready else None)
-            holds = run.attempt.key in worker.runs or run.attempt.key in worker.claim_attempts
+            holds = run.key in worker.runs or run.key in worker.claim_attempts
             assert holds == run.runs_step, f"job {run.task_range.job} holds capacity outside its prepare step"
             assert ready or not run.task_range.spec.deferred
 
@@ -58,7 +58,7 @@ def _check_pools(core: Scheduler) -> None:
     assert min(pools.free.values()) >= 0, "a pool is overcommitted"
     for run in runs:
         inner = pools.open.get(run.task_range.spec.claim or 0)
-        assert run.drawn_from is inner and (not inner or inner.runs[run.attempt.key] is run)
+        assert run.drawn_from is inner and (not inner or inner.runs[run.key] is run)
     booked = (one for one in claims.live.values() if one.counts and one.id not in claims.open)
     assert set(pools.calendar) == {one for one in booked if pools.pooled(one.grant)}
     promised = Timeline(pools).capacity(core.context.now, NEVER)

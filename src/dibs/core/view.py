@@ -134,7 +134,7 @@ class SchedulerView:
     def is_prefetched(self, task_range: TaskRange) -> bool:
         """Whether the task has been sent to a worker's prefetch window, and has not started."""
         run = self._core.runs.by_range.get(task_range)
-        return run is not None and run.attempt.key in run.worker.window
+        return run is not None and run.key in run.worker.window
 
     def recalling(self, jobs: Iterable[int]) -> bool:
         """Whether a worker has yet to give back a prefetched task of these jobs."""

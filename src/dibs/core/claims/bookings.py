@@ -48,7 +48,7 @@ class Bookings:
             runs = (run for place in places for run in place.runs.values())
             for run in [run for run in runs if run.task_range.job in displaced and not run.is_claim]:
                 run.attempt.yields = True
-                self._context.changes.attempts[run.attempt.key] = run.attempt
+                self._context.changes.attempts[run.key] = run.attempt
             for other in [self._claims.live[claim] for claim in plan.displaced if claim in self._claims.live]:
                 shared = not set(places).isdisjoint(self._claims.places_of(other))
                 if shared and other.start < new.end and new.start < other.end:

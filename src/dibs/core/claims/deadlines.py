@@ -4,6 +4,8 @@ Deadlines follow from the stored attempts and bookings, so they are not stored t
 booking lifts the deadlines that it caused.
 """
 
+from operator import attrgetter
+
 from dibs.core.claims.timeline import Timeline
 from dibs.core.due_times import DueTimes
 from dibs.core.events import EventContext
@@ -12,6 +14,8 @@ from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import WorkerState
 from dibs.model.states import Kind
 from dibs.model.text.timestamps import NEVER
+
+_calendar = attrgetter("calendar")
 
 
 class Deadlines:
@@ -62,6 +66,13 @@ class Deadlines:
                 self.set(run, deadline, pooled)
                 self._fleet.touch(run.worker)
 
+    def review_changed(self) -> None:
+        """Sets the deadlines on the workers that have changed since the last decision."""
+        changed = self._fleet.placement_dirty
+        if any(map(_calendar, changed)) or self._booked:
+            for worker in list(changed):
+                self.review(worker)
+
     def review_for(self, run: ActiveAttempt) -> None:
         """Sets the deadlines wherever a flexible attempt holds capacity."""
         for place in self._fleet.places(run.worker, run.grant):
@@ -76,7 +87,7 @@ class Deadlines:
             self._fleet.touch(run.worker)
             # A booking of its worker may now count on this end, even if the pool booking is extended.
             if end < run.own_end(run.task_range.spec) and not run.attempt.yields:
-                run.attempt.yields, self._context.changes.attempts[run.attempt.key] = True, run.attempt
+                run.attempt.yields, self._context.changes.attempts[run.key] = True, run.attempt
 
     def set(self, run: ActiveAttempt, deadline: int, pooled: bool = False) -> None:
         if pooled:
@@ -103,7 +114,7 @@ class Deadlines:
         self._stops.set(run, until)
 
     def forget(self, run: ActiveAttempt) -> None:
-        self._stops.set(run, NEVER)
+        self._stops.discard(run)
 
     @property
     def next_due(self) -> int:

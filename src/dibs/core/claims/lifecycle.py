@@ -444,11 +444,18 @@ class Claims:
                 and claim.start == start
             ):
                 self._due[claim_id] = None
-        for worker in list(self._fleet.placement_dirty):
-            deadlines.review(worker)
+        deadlines.review_changed()
         if self._pools_version != self._fleet.pools.version:
             self._pools_version = self._fleet.pools.version
             deadlines.review(self._fleet.pools)
+        if self.live or deadlines.moved_claims or self._lease_reviews:
+            self._review_due()
+        for run in deadlines.take_due():
+            if not (self._may_stay(run) or self._runs.pauses.spare_for_booking(run)):
+                self._evict(run)
+
+    def _review_due(self) -> None:
+        now, deadlines = self._context.now, self._runs.deadlines
         leases = dict.fromkeys(self._lease_reviews.take_due(now)) | deadlines.moved_claims
         deadlines.moved_claims.clear()
         for claim_id in self.open_bookings | self._ending | leases | self._tentative:
@@ -461,9 +468,6 @@ class Claims:
             elif self._can_open(claim):
                 self.unschedule(claim)
                 self.activate(claim)
-        for run in deadlines.take_due():
-            if not (self._may_stay(run) or self._runs.pauses.spare_for_booking(run)):
-                self._evict(run)
 
     def _can_open(self, claim: Claim) -> bool:
         worker, *pools = self.places_of(claim)

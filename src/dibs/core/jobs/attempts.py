@@ -132,8 +132,8 @@ class Attempts:
             self.begin(run, self._context.now, State.PREPARING if step else State.RUNNING)
             order.yield_at = None if run.deadline == NEVER else run.deadline
         else:
-            worker.window[attempt.key] = run
-            self._context.changes.attempts[attempt.key] = attempt
+            worker.window[run.key] = run
+            self._context.changes.attempts[run.key] = attempt
             self._tasks.touch(task_range)
 
     def stage(self, lane: Lane, worker: WorkerState) -> None:
@@ -197,9 +197,9 @@ class Attempts:
         run.task_range, run.attempt.heir = heir, (heir.job, heir.first)
         self.by_range[heir] = self.by_range.pop(task_range)
         if heir.spec.limit_ms != task_range.spec.limit_ms:
-            self._context.order(run.worker.name, Limit(run.attempt.key, heir.spec.limit_ms))
+            self._context.order(run.worker.name, Limit(run.key, heir.spec.limit_ms))
         run.ends_at = run.end_under(heir.spec)
-        self._context.changes.attempts[run.attempt.key] = run.attempt
+        self._context.changes.attempts[run.key] = run.attempt
         self._unstage(task_range)
         self._tasks.finish(task_range, State.CANCELLED, Outcome(self._context.now))
         self._tasks.move(heir, State.RUNNING)
@@ -212,7 +212,7 @@ class Attempts:
         """Marks an attempt as running, and takes its grant from the worker's free capacity."""
         attempt, job = run.attempt, self._tasks.jobs[run.task_range.job]
         booked = run.worker.calendar or self._fleet.pools.calendar
-        if run.worker.window.pop(attempt.key, None) and booked:
+        if run.worker.window.pop(run.key, None) and booked:
             attempt.yields = True  # A booking was made while the task was in the prefetch window.
         attempt.started_at = started_at
         if job.started_at is None and state is State.RUNNING:
@@ -228,7 +228,7 @@ class Attempts:
                 self.deadlines.follow_claim(run, run.drawn_from.parent_claim.ends_at)
             if booked and run.flexible:
                 self.deadlines.review_for(run)
-        self._context.changes.attempts[attempt.key] = attempt
+        self._context.changes.attempts[run.key] = attempt
 
     def stop(self, run: ActiveAttempt, reason: Reason, grace_ms: int | None = None) -> None:
         """Asks the worker to end an attempt. The grant stays taken until the worker reports the end."""
@@ -259,7 +259,7 @@ class Attempts:
         if attempt.stop_at is not None and attempt.grace_ms is not None:
             kill_at = min(kill_at, attempt.stop_at + attempt.grace_ms)
         left_ms = max(0, kill_at - self._context.now)
-        return StopAttempt(run.attempt.key, left_ms if left_ms < run.task_range.spec.grace_ms else None)
+        return StopAttempt(run.key, left_ms if left_ms < run.task_range.spec.grace_ms else None)
 
     def amend(self, run: ActiveAttempt, spec: SchedulingSpec) -> None:
         """Gives a new scheduling spec to a task that has an attempt, and sends any new time limit."""
@@ -271,7 +271,7 @@ class Attempts:
         self._tasks.amend_all([run.task_range for run in runs], spec)
         for run in runs:
             if spec.limit_ms != old.limit_ms:
-                self._context.order(run.worker.name, Limit(run.attempt.key, spec.limit_ms))
+                self._context.order(run.worker.name, Limit(run.key, spec.limit_ms))
             if run.attempt.started_at is None:
                 run.ends_at = run.end_under(spec)
             else:
@@ -288,7 +288,7 @@ class Attempts:
         # The attempt will be charged from its start, but the claim has paid for the time until now.
         self.charge(run, self._context.now, run.attempt.charged_until(self._context.now))
         self.deadlines.review_for(run)
-        self._context.changes.attempts[run.attempt.key] = run.attempt
+        self._context.changes.attempts[run.key] = run.attempt
 
     def charge(self, run: ActiveAttempt, start: int, end: int, whole: bool = False) -> None:
         """Adds the time for which an attempt or a claim held its grant to the hours of `dibs usage`."""
@@ -309,7 +309,7 @@ class Attempts:
         task_range.attempts -= run.attempt.heir is None
         if job and job.size == 1 and not task_range.attempts:
             job.started_at = None
-        self._context.changes.attempts[run.attempt.key] = None
+        self._context.changes.attempts[run.key] = None
         if task_range.state in ENDED:
             self._context.changes.task_ranges[task_range.job, task_range.end] = task_range
         elif run.attempt.stop is Reason.EXPIRED:
@@ -352,7 +352,7 @@ class Attempts:
         if outcome.reason is Reason.IDLE:
             outcome = replace(outcome, detail="its GPUs were idle, and other work waited for them")
         attempt.outcome = outcome
-        self._context.changes.attempts[attempt.key] = attempt
+        self._context.changes.attempts[run.key] = attempt
         ran_ms = outcome.ended_at - attempt.started_at
         if ran and not run.worker.parent_claim:
             whole = outcome.reason not in (Reason.PREEMPTED, Reason.LOST)
@@ -402,10 +402,10 @@ class Attempts:
 
     def _release(self, run: ActiveAttempt, overcounted_ms: int = 0, ended_at: int = 0) -> None:
         del (self.ready if run.task_range in self.ready else self.by_range)[run.task_range]
-        if run.worker.staged.pop(run.attempt.key, None):
+        if run.worker.staged.pop(run.key, None):
             self._fleet.prepare_dirty[run.worker] = None
         elif run.attempt.started_at is None:
-            del run.worker.window[run.attempt.key]
+            del run.worker.window[run.key]
         else:
             self._give_back(run, overcounted_ms)
             if run.pause:

@@ -143,9 +143,7 @@ class Deduplication:
         """Updates each group in which a task has changed during this event."""
         changed = [*self._leaderless, *self._context.changes.task_ranges.values()] if self._keys else ()
         self._leaderless = []
-        for key in dict.fromkeys(
-            self._keys[task_range] for task_range in changed if task_range in self._keys
-        ):
+        for key in dict.fromkeys(filter(None, map(self._keys.get, changed))) if changed else ():
             self._resolve(key)
         self._runs.stopped_preparing.clear()
 

@@ -145,9 +145,7 @@ class IdleGpus:
         if holder.lease and holder.lease.state is not ClaimState.ACTIVE:
             return False
         return all(
-            run.worker.online
-            and not (run.attempt.stop or run.pause)
-            and run.worker.runs.get(run.attempt.key) is run
+            run.worker.online and not (run.attempt.stop or run.pause) and run.worker.runs.get(run.key) is run
             for run in holder.runs
         )
 
@@ -163,7 +161,7 @@ class IdleGpus:
         cause = f"{whose} GPUs have been idle for {holder.idle_for}, so it {holder.outlook(context.now)}"
         text = f"{holder.kind} {holder.job}: {cause}"
         for run in self._attempts(holder):
-            context.order(run.worker.name, Notice(run.attempt.key, text))
+            context.order(run.worker.name, Notice(run.key, text))
         if tell_owner:
             context.audit(f"{holder.kind}.idle", holder.job, user, cause)
             self._leave_notice(holder, text)

@@ -108,7 +108,7 @@ class Pauses:
         history, pause = run.attempt.pauses, run.pause
         if history and pause and not run.attempt.stop:
             paused = pause.phase is not PausePhase.RESUMING
-            order = SetPaused(run.attempt.key, history.orders, paused, pause.gpu_bytes)
+            order = SetPaused(run.key, history.orders, paused, pause.gpu_bytes)
             self._context.order(run.worker.name, order)
             if run in self.pausing:
                 self.pausing[run] = self._context.now
@@ -154,7 +154,7 @@ class Pauses:
             self._shares.recount(run)
         self.track(run)
         self._deadlines.set(run, run.worker_deadline)
-        self._context.changes.attempts[run.attempt.key] = run.attempt
+        self._context.changes.attempts[run.key] = run.attempt
 
     def close(self, run: ActiveAttempt, ended_at: int) -> None:
         """Ends the pause of an attempt that has ended, and that holds nothing any more."""

@@ -164,10 +164,10 @@ class Tasks:
 
     def take(self, lane: Lane) -> TaskRange:
         """Takes the first task out of a lane. The task's state stays queued until `move` changes it."""
-        self.queue_of(lane.spec).moved(lane)
-        head = lane.head
-        if head.size == 1:
-            self.queue_of(head.spec).remove(head)
+        queue, head = self.queue_of(lane.spec), lane.heap[0]
+        queue.moved(lane)
+        if head.end - head.first == 1:
+            queue.remove(head)
             return head
         return self._split(head, head.first + 1)
 
@@ -278,9 +278,9 @@ class Tasks:
         self.ended.append((job, task_range, last))
 
     def move(self, task_range: TaskRange, state: State) -> None:
-        old, job = task_range.state, self.jobs[task_range.job]
-        self._context.changes.jobs[job.id] = job
-        self._context.changes.task_ranges[task_range.job, task_range.end] = task_range
+        old, job, changes = task_range.state, self.jobs[task_range.job], self._context.changes
+        changes.jobs[job.id] = job
+        changes.task_ranges[job.id, task_range.end] = task_range
         if old is state:
             return
         if task_range.in_lane:

@@ -53,7 +53,7 @@ def _victims(pools: SitePools, name: str, lanes: list[Lane], now: int) -> list[A
         return []
     # An attempt that was to stop for a booking would run on in a victim's place.
     ends |= {run: max(now + 1, run.own_end(run.task_range.spec)) for run in beyond}
-    beyond.sort(key=lambda run: (bool(run.attempt.stop), run.attempt.started_at, run.attempt.key))
+    beyond.sort(key=lambda run: (bool(run.attempt.stop), run.attempt.started_at, run.key))
     victims: list[ActiveAttempt] = []
     while not enough_without(victims):
         victims.append(beyond.pop())

@@ -53,7 +53,7 @@ class _WorkerPlan:
             for run in runs
             if run.yields_to(lane) and (not run.attempt.stop or self._gone_at(run) < run.ends_at)
         ]
-        self._candidates.sort(key=lambda run: (run.attempt.started_at, run.attempt.key), reverse=True)
+        self._candidates.sort(key=lambda run: (run.attempt.started_at, run.key), reverse=True)
         self.leaving = [
             run for run in runs if run.attempt.stop and run not in self._candidates and run.ends_at <= latest
         ]

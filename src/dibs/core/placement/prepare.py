@@ -99,7 +99,7 @@ class PreparePlacement:
 
     def _recall(self, run: ActiveAttempt) -> None:
         if run.task_range in self._runs.ready or not (run.worker.online or run.runs_step):
-            self._context.order(run.worker.name, Discard(run.attempt.key))
+            self._context.order(run.worker.name, Discard(run.key))
             self._runs.withdraw(run)
         elif run.attempt.stop is None:
             self._runs.stop(run, Reason.PREEMPTED)

@@ -187,6 +187,6 @@ def _in_order(worker: WorkerState, now: int) -> list[ActiveAttempt]:
         began = run.pause.freed_at or 0
         due = began + run.allowance_ms(began) if run.pause.cause is PauseCause.SHORT_JOB else NEVER
         waits = due == NEVER or (run.resumes_by or 0) > now
-        return waits, due, run.beyond_quota, -run.task_range.spec.priority, began, run.attempt.key
+        return waits, due, run.beyond_quota, -run.task_range.spec.priority, began, run.key
 
     return sorted(worker.paused, key=rank)

@@ -104,10 +104,10 @@ class Share:
             self.preemptible_runs[run] = None
 
     def measure(self, total: Capacity) -> None:
-        dominant = 0.0
+        dominant, waived = 0.0, self.waived
         for name, amount in self.held.items():
-            if name in self.waived:
-                amount -= self.waived[name]
+            if waived:
+                amount -= waived.get(name, 0)
             part = amount / whole if (whole := total.get(name, 0)) > amount else float(amount > 0)
             if part > dominant and not name.startswith((DEVICE, KIND)):
                 dominant = part
@@ -203,7 +203,7 @@ def _periods_of(run: ActiveAttempt) -> tuple[Period, ...]:
 
 def _seniority(run: ActiveAttempt) -> tuple[object, ...]:
     """Orders attempts by their start. Of those that started at one moment, the higher priority went first."""
-    return bool(run.attempt.stop), run.attempt.started_at, -run.task_range.spec.priority, run.attempt.key
+    return bool(run.attempt.stop), run.attempt.started_at, -run.task_range.spec.priority, run.key
 
 
 def _mean(fractions: tuple[float, ...]) -> float:

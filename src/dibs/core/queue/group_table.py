@@ -126,8 +126,9 @@ class GroupTable:
     def least_used(self, rows: Indexes) -> Indexes:
         """Returns those of the rows that come first in fair share."""
         for slots in (self.top, self.own) if self.usage.has_groups else (self.own,):
-            weighted = self.usage.weighted.take(slots if rows is self.all_rows else slots.take(rows))
-            rows = rows.take((weighted == weighted[weighted.argmin()]).nonzero()[0])
+            weighted = self.usage.weighted[slots if rows is self.all_rows else slots[rows]]
+            least = (weighted == weighted[weighted.argmin()]).nonzero()[0]
+            rows = least if rows is self.all_rows else rows[least]
         return rows
 
     def predicted_ms(self, rows: Indexes) -> Floats:

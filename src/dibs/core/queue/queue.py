@@ -147,7 +147,7 @@ class LaneGroup:
     def _position(self, lane: Lane) -> int:
         first = bisect_left(self._queued_at, lane.age[0])
         end = bisect_right(self._queued_at, lane.age[0], first)
-        return bisect_left(self.lanes, lane.age, first, end, key=by_age)
+        return first if first == end else bisect_left(self.lanes, lane.age, first, end, key=by_age)
 
     def among(self, fitting: ShapeSet) -> Iterable[Lane]:
         """Returns the lanes that have one of these shapes. Those that never fit pile up at the front."""
@@ -225,8 +225,9 @@ class Queue:
         if len(lane.heap) > 2 * lane.task_ranges + 32:
             lane.heap = list(dict.fromkeys(filter(lane.holds, lane.heap)))
             heapify(lane.heap)
-        while lane.heap and not lane.holds(lane.heap[0]):
-            heappop(lane.heap)
+        heap = lane.heap
+        while heap and not lane.holds(heap[0]):
+            heappop(heap)
         self._reposition(lane)
 
     def shrank(self, task_range: TaskRange, tasks: int) -> None:

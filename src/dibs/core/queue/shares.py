@@ -86,7 +86,7 @@ class Shares(dict[str, Share]):
                     self.group_shares[run.attempt.group].count(run, give)
                 self.usage.count_attempt(self._counting(run), 1)
                 if run.attempt.group != before and not run.is_claim:
-                    self._context.changes.attempts[run.attempt.key] = run.attempt
+                    self._context.changes.attempts[run.key] = run.attempt
                 self._fleet.touch(run.worker)
             for booking in list(own.bookings.values()):
                 self.add_booking(booking)
@@ -284,9 +284,11 @@ class Shares(dict[str, Share]):
         """
         spec = run.task_range.spec
         share = self._bring_up_to_date(self[spec.user])
-        account, grant = share.account, dict(run.attempt.grant)
-        account.cpu_s += grant.get(CPU, 0) * ran_ms / (WHOLE * SECOND)
-        account.gpu_s += grant.get(GPU, 0) * ran_ms / (WHOLE * SECOND)
+        for name, amount in run.attempt.grant:
+            if name == CPU:
+                share.account.cpu_s += amount * ran_ms / (WHOLE * SECOND)
+            elif name == GPU:
+                share.account.gpu_s += amount * ran_ms / (WHOLE * SECOND)
         if whole and spec.limit_ms:
             history = run.attempt.pauses
             share.learn((run.ran_ms(self._context.now) if history else ran_ms) / spec.limit_ms)

@@ -4,6 +4,7 @@ Each `Share` has a *slot* in the arrays. A *member* is a user together with one 
 against. The member's *top* share is that group's, or the user's own if there is no group.
 """
 
+from array import array
 from collections.abc import Iterable
 
 import numpy as np
@@ -33,7 +34,7 @@ class UsageTable:
         # By member:
         self.own: Indexes = np.zeros(0, np.intp)
         self.top: Indexes = np.zeros(0, np.intp)
-        self._attempts = np.zeros(0, np.int64)
+        self._attempts = array("q")
         self._order: Indexes = np.zeros(0, np.intp)
         self._ranks: NDArray[np.unsignedinteger] | None = None
 
@@ -68,14 +69,14 @@ class UsageTable:
             number = self._members[shares] = len(self._members)
             self.own = np.append(self.own, self.slot(shares[0]))
             self.top = np.append(self.top, self.slot(shares[-1]))
-            self._attempts, self._order = np.append(self._attempts, 0), np.append(self._order, number)
+            self._order = np.append(self._order, number)
+            self._attempts.append(0)
             self._ranks = None
             self.has_groups |= len(shares) > 1
         return self._members[shares]
 
     def count_attempt(self, shares: tuple[Share, ...], step: int) -> None:
-        member = self.member(shares)
-        self._attempts[member] += step
+        self._attempts[self._members.get(shares) or self.member(shares)] += step
 
     def update(self, now: int) -> None:
         """Works out `Share.weighted_usage` for every share."""
@@ -94,7 +95,8 @@ class UsageTable:
         account, dominant, weight = share.account, share.dominant, share.weight
         limit = dominant * (DECAY_MS + ADVANCE_MS) / weight
         gap = (account.usage_ms - dominant * DECAY_MS) / weight
-        self._figures[:, slot] = limit, gap, account.usage_at, dominant, weight, share.fraction
+        self._limit[slot], self._gap[slot], self._gap_at[slot] = limit, gap, account.usage_at
+        self._dominant[slot], self._weight[slot], self.used_fractions[slot] = dominant, weight, share.fraction
         if now == self._now == account.usage_at:  # No time has passed, as between two starts.
             self._gap_now[slot], self.weighted[slot] = gap, limit + gap
         else:
@@ -117,7 +119,7 @@ class UsageTable:
 
         The site is divided as in `Shares.divide`, among the members who hold something or are `waiting`.
         """
-        dominant, weight, active = self._dominant, self._weight, self._attempts > 0
+        dominant, weight, active = self._dominant, self._weight, np.array(self._attempts) > 0
         for members in waiting:
             active[members] = True
         own, top = self.own[active], self.top[active]

@@ -31,6 +31,7 @@ class ActiveAttempt:
         "ends_at",
         "grant",
         "guaranteed",
+        "key",
         "pause",
         "pool_deadline",
         "resumes_by",
@@ -44,6 +45,7 @@ class ActiveAttempt:
 
     def __init__(self, attempt: Attempt, task_range: TaskRange, worker: "WorkerState") -> None:
         self.attempt = attempt
+        self.key = attempt.key
         self.task_range = task_range
         self.worker = worker
         self.grant = attempt.grant
@@ -60,7 +62,7 @@ class ActiveAttempt:
 
         That is the earlier of the two times for the worker and for the site's pools.
         """
-        self.ends_at = self.end_under(task_range.spec)
+        self.ends_at = self.own_end(task_range.spec)
         self.beyond_quota = self.guaranteed = False
         """Whether a preemptible attempt exceeds a quota, and whether it is within its group's guarantee."""
         self.short_grace_ms = task_range.spec.grace_ms
@@ -96,7 +98,8 @@ class ActiveAttempt:
         return self.task_range.spec.grace_ms if shortened is None else shortened
 
     def end_under(self, spec: SchedulingSpec) -> int:
-        return min(self.deadline, self.own_end(spec))
+        end = self.own_end(spec)
+        return end if end < self.deadline else self.deadline
 
     def own_end(self, spec: SchedulingSpec) -> int:
         """Returns when the attempt must end by its time limit or by being stopped, ignoring bookings."""
@@ -104,8 +107,9 @@ class ActiveAttempt:
         end = (attempt.started_at or 0) + spec.claim_ms
         if attempt.pauses:
             end += attempt.pauses.stopped_ms + self._pause_length_ms()
-        end = min(NEVER, end)
-        return end if attempt.stop_at is None else min(end, attempt.stop_at + self.grace_ms)
+        if attempt.stop_at is not None:
+            end = min(end, attempt.stop_at + self.grace_ms)
+        return end if end < NEVER else NEVER
 
     @property
     def never_ends(self) -> bool:

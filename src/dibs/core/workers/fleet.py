@@ -130,10 +130,10 @@ class Fleet:
 
     def claim(self, run: ActiveAttempt) -> None:
         """Takes an attempt's grant out of its worker's free capacity."""
-        run.worker.runs[run.attempt.key] = run
+        run.worker.runs[run.key] = run
         take(run.worker.free, run.grant)
         if parent_claim := run.worker.parent_claim:
-            parent_claim.worker.claim_attempts[run.attempt.key] = run
+            parent_claim.worker.claim_attempts[run.key] = run
         if not run.worker.in_fleet:
             run.worker.version += 1
             return
@@ -145,10 +145,10 @@ class Fleet:
         self.touch(run.worker, placement_dirty=False)
 
     def release(self, run: ActiveAttempt) -> None:
-        del run.worker.runs[run.attempt.key]
+        del run.worker.runs[run.key]
         give(run.worker.free, run.grant)
         if parent_claim := run.worker.parent_claim:
-            del parent_claim.worker.claim_attempts[run.attempt.key]
+            del parent_claim.worker.claim_attempts[run.key]
             if parent_claim.worker.in_fleet:
                 self.prepare_dirty[parent_claim.worker] = None
         if not run.worker.in_fleet:

@@ -148,10 +148,10 @@ class WorkerIndex:
             self.stale = dict.fromkeys(self.workers)
             self._masks.clear()
         for worker in self.stale:
-            attainable, last_end = dict(worker.total), 0
+            attainable, last_end = worker.total, 0
             for run in worker.runs.values():
                 if run.ends_at == NEVER and run.never_ends and not run.task_range.spec.preemptible:
-                    take(attainable, run.grant)
+                    take(attainable := dict(attainable), run.grant)
                 elif run.ends_at > last_end:
                     last_end = run.ends_at
             slot, usable, free = worker.slot, worker.usable, worker.free

@@ -96,7 +96,7 @@ class Reports:
                 self._context.order(worker.name, Limit(key, run.task_range.spec.limit_ms))
         kept = {*(key for key, _ in report.started), *report.lined_up}
         for run in [*worker.attempts(), *worker.window.values()]:
-            key = run.attempt.key
+            key = run.key
             if key in kept:
                 # Orders may have been lost with the last session. All are safe to repeat.
                 order = (
@@ -239,7 +239,7 @@ class Reports:
             if unfit.machine_fault and worker.set_aside:  # The task waits until the worker is tried again.
                 self._runs.withdraw(run)
                 return
-            if run.attempt.key in worker.window:
+            if run.key in worker.window:
                 self._runs.begin(run, self._context.now)
             reason = Reason.PREPARE if unfit.full else Reason.SPAWN
             self._runs.end(run, Outcome(self._context.now, reason, detail=unfit.detail))
@@ -263,9 +263,9 @@ class Reports:
 
     def end_back_offs(self) -> None:
         self.start_failures.review()
-        for worker in [
-            worker for worker, until in self._back_off_until.items() if until <= self._context.now
-        ]:
+        for worker, until in list(self._back_off_until.items()):
+            if until > self._context.now:
+                continue
             del self._back_off_until[worker]
             worker.backing_off = False
             if self._fleet.workers.get(worker.name) is worker:

@@ -92,9 +92,9 @@ class SitePools(WorkerState):
         place = run.drawn_from or self
         place.version += 1
         if step > 0:
-            place.runs[run.attempt.key] = run
+            place.runs[run.key] = run
         else:
-            del place.runs[run.attempt.key]
+            del place.runs[run.key]
         (take if step > 0 else give)(place.free, amounts)
         if place is self and spec.service:
             (give if step > 0 else take)(self.held_by_services, amounts)

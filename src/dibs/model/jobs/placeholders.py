@@ -20,6 +20,8 @@ _SHELL_TOKEN = re.compile(
 
 
 def fill(text: str, values: Values) -> str:
+    if "{" not in text:
+        return text
     return _PLACEHOLDER.sub(lambda match: "{}" if match[1] is None else values.get(match[1], match[0]), text)
 
 
