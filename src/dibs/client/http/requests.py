@@ -14,11 +14,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
 
+from dibs.client.garbage import collection_paused
 from dibs.model import limits
 from dibs.model.errors import InvalidError
 from dibs.model.jobs.ids import parse_id
 from dibs.model.text.escaping import quote_short
-from dibs.system.garbage import collection_paused
 
 if TYPE_CHECKING:
     from dibs.client.http import answers
