@@ -1,7 +1,11 @@
-"""Measures real Bazel on 500 small actions: through dibs, through buildbox-casd, and by itself."""
+"""Measures real Bazel on 500 small actions: through dibs, through buildbox-casd, and by itself.
+
+A cached build also goes through a server that only repeats dibs's answers, to show what grpcio alone costs.
+"""
 
 import os
 import subprocess
+import sys
 import tempfile
 import uuid
 from collections import defaultdict
@@ -14,7 +18,7 @@ from tests.support.environments import environment
 from tests.support.live_site import until
 
 ACTIONS, SLOTS = 500, 2
-COLD_ROUNDS, CACHED_ROUNDS = 2, 7
+COLD_ROUNDS, CACHED_ROUNDS = 2, 15
 
 
 @contextmanager
@@ -40,6 +44,21 @@ def _casd(folder):
             yield f"build --remote_executor=unix:{socket} --jobs=16\n"
         finally:
             casd.terminate()
+
+
+@contextmanager
+def _bare_grpcio(folder, dibs_lines):
+    socket = f"{folder}/bare.sock"
+    with subprocess.Popen(
+        [sys.executable, "-m", "benchmarks.bare_grpcio", socket], stdin=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            server.stdin.write(dibs_lines)
+            server.stdin.close()
+            until(lambda: os.path.exists(socket))
+            yield f"build --remote_executor=unix:{socket} --jobs=16\n"
+        finally:
+            server.terminate()
 
 
 def _build_s(bazel, lines, source, expected, actions=ACTIONS):
@@ -72,6 +91,9 @@ def small_actions():
             sources = {name: uuid.uuid4().hex for name in remotes}
             for name, lines in remotes.items():
                 cold[name].append(_build_s(bazel, lines, sources[name], "remote"))
+        remotes["grpcio alone"] = stack.enter_context(_bare_grpcio(folder, remotes["dibs"]))
+        sources["grpcio alone"] = uuid.uuid4().hex
+        _build_s(bazel, remotes["dibs"], sources["grpcio alone"], "remote")
         for _ in range(CACHED_ROUNDS):
             for name, lines in remotes.items():
                 cached[name].append(_build_s(bazel, lines, sources[name], "remote cache hit"))
