@@ -1,6 +1,6 @@
 import pytest
 
-from dibs.core.placement.placement import Placement
+from dibs.core.placement.earmark_planner import EarmarkPlanner
 from dibs.core.workers.reports import Reports
 from dibs.core.workers.worker import WorkerState
 from dibs.model.protocol.packets import Up
@@ -117,7 +117,7 @@ def send_before_the_commit(monkeypatch):
 
 
 def earmark_nothing(monkeypatch):
-    monkeypatch.setattr(Placement, "_earmark", lambda *arguments: [])
+    monkeypatch.setattr(EarmarkPlanner, "earmark", lambda *arguments: [])
 
 
 def forget_strays(monkeypatch):

@@ -75,9 +75,10 @@ class PauseRequests:
                     pause.cause, pause.for_id = PauseCause.REQUEST, None
                     pause.held_by, pause.binding = event.by, event.binding
                     self._pauses.apply(run)
-            elif not self._refusal(run, event):  # The tasks before this one may have taken the last RAM.
+            # The tasks before this one may have taken the last RAM, or the last of a quota.
+            elif not self._shortage(run, event, ram_bytes := self._ram_for(run, event)):
                 self._prefetch.recall(run.worker.host)
-                pause = Pause(PauseCause.REQUEST, self._context.now, gpu_bytes=self._ram_for(run, event))
+                pause = Pause(PauseCause.REQUEST, self._context.now, gpu_bytes=ram_bytes)
                 pause.held_by, pause.binding = event.by, event.binding
                 self._pauses.begin(run, pause)
 
@@ -114,22 +115,29 @@ class PauseRequests:
             return InvalidError(f"{cannot}: {worker} does not pause jobs that have GPUs", hint)
         if run.pause and run.pause.held_by:
             return None
-        if not (run.pause or self._ram_for(run, event)) and run.gpu_bytes:
-            where = f"its lease or booking, {run.attempt.claim}," if run.worker.parent_claim else worker
-            where = "its quota" if min(run.worker.free.get(name, 0) for name in (MEM, PEAK)) > 0 else where
-            return BusyError(f"{cannot}: {where} has no RAM free for its GPUs' memory")
-        if not (event.binding or run.worker.parent_claim) and (share := self._needed_for_booking(run, event)):
-            return BusyError(f"{cannot}: with a booking, what it keeps would exceed {share.name}'s quota")
+        if shortage := self._shortage(run, event, self._ram_for(run, event)):
+            return BusyError(f"{cannot}: {shortage}")
         if not event.binding and (objection := self._objection(run)):
             return BusyError(f"{cannot}: {objection}")
         return None
 
-    def _needed_for_booking(self, run: ActiveAttempt, event: PauseJob) -> Share | None:
+    def _shortage(self, run: ActiveAttempt, event: PauseJob, ram_bytes: int) -> str | None:
+        """Says what has no place for all that the attempt would keep, if anything."""
+        inside = run.worker.parent_claim
+        if not (run.pause or ram_bytes) and run.gpu_bytes:
+            where = f"its lease or booking, {run.attempt.claim}," if inside else display_name(run.worker.name)
+            where = "its quota" if min(run.worker.free.get(name, 0) for name in (MEM, PEAK)) > 0 else where
+            return f"{where} has no RAM free for its GPUs' memory"
+        if not (event.binding or inside) and (share := self._needed_for_booking(run, ram_bytes)):
+            return f"with a booking, what it keeps would exceed {share.name}'s quota"
+        return None
+
+    def _needed_for_booking(self, run: ActiveAttempt, ram_bytes: int) -> Share | None:
         """Returns a quota in which a booking counts on the attempt's end, which a pause would put off."""
         spec = run.task_range.spec
         for share in () if spec.preemptible else self._shares.limiting(spec.user, spec.group):
             if share.bookings:
-                kept = while_paused(run.whole, self._ram_for(run, event))
+                kept = while_paused(run.whole, ram_bytes)
                 if exceeded(self._shares.left_for(share, self._context.now, NEVER, {run}), kept):
                     return share
         return None

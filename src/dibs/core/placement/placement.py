@@ -19,18 +19,19 @@ only at the few best lanes, at the workers in `Fleet.placement_dirty` and at the
 `Queue.untried_lanes`. A new rule that can unblock a task must add the worker or the lane to one of those two.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.core.claims.lifecycle import Claims
-from dibs.core.claims.timeline import Timeline, beside_paused, needed_ms, needed_on, unbooked
+from dibs.core.claims.timeline import beside_paused, needed_ms, needed_on, unbooked
 from dibs.core.events import EventContext
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
-from dibs.core.placement import multi_node, preemption
-from dibs.core.placement.earmarks import Earmark, Earmarks, earmark_rank, plan, usable_capacity
+from dibs.core.placement import preemption
+from dibs.core.placement.earmark_planner import EarmarkPlanner
+from dibs.core.placement.earmarks import Earmark, Earmarks, usable_capacity
 from dibs.core.placement.selector_scores import Selection
 from dibs.core.placement.short_jobs import ShortJobs
 from dibs.core.placement.way_back import WaysBack
@@ -42,7 +43,7 @@ from dibs.core.queue.ranking import Ranking
 from dibs.core.queue.shape_index import ShapeSet
 from dibs.core.queue.usage_table import Mask
 from dibs.core.workers.active_attempt import ActiveAttempt
-from dibs.core.workers.capacity import Capacity, tightest, within
+from dibs.core.workers.capacity import Capacity, within
 from dibs.core.workers.fleet import FEW, Fleet
 from dibs.core.workers.worker import WorkerState
 from dibs.model.jobs.pauses import PauseCause
@@ -52,15 +53,12 @@ from dibs.model.states import Reason
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import SECOND
 
-_MOST_REMEMBERED = 10_000
 MOST_NEARBY = 64
 """Up to this many changed workers, a loop over them is quicker than a search of the fleet."""
 _MOST_PASSED_OVER = 64
 """The walk ends after this many blocked lanes got no earmark because earlier lanes had all their workers."""
 _KEPT_MS = SECOND
 """For how long a large fleet may keep its earmarks without a walk, although the ranking changes."""
-
-_Test = Callable[[WorkerState], bool]
 
 
 class _Spot(Struct):
@@ -107,13 +105,14 @@ class Placement:
         """The scheduler's one table of earmarks. Other parts read it, and only this class changes it."""
         self._ways_back = ways_back
         self._short_jobs = ShortJobs(context, policy, queue, fleet, runs.pauses, quotas, guarantees, earmarks)
+        self._planner = EarmarkPlanner(
+            context, queue, fleet, ranking, quotas, guarantees, selection, earmarks
+        )
         self._by_lane: dict[Lane, Earmark] = {}
         """One of the earmarks of each lane that has any."""
         self._renewed_at = 0
         self.walk_due = NEVER
         """When a walk that was put off must be made, since it might give out earmarked capacity."""
-        self._last_earmarks: dict[Lane, Earmark] = {}
-        """Each lane's last earmark. Users take turns at the top, and searching a large fleet is slow."""
 
     def decide(self) -> None:
         walk = not self._may_keep_earmarks()
@@ -151,18 +150,13 @@ class Placement:
         if self._runs.pauses.workers:
             self._ways_back.review()
 
-    @property
-    def _limited(self) -> bool:
-        """Whether a quota, a guarantee or a pool may hold a lane back."""
-        return self._quotas.enabled or bool(self._fleet.pools.total)
-
     def _put_off_walk(self) -> bool:
         """Returns whether backfill may serve in place of a walk, and notes by when the walk must follow.
 
         Where nothing can be preempted or held back, a walk can do only one thing that backfill cannot: give
         free capacity on an earmarked worker to a lane that has overtaken the earmark's.
         """
-        if self._limited or self._fleet.preemptible:
+        if self._quotas.may_hold_back or self._fleet.preemptible:
             return False
         if not (gathering := [worker for worker in self._earmarks if worker.free[CPU] > 0]):
             return True
@@ -195,7 +189,7 @@ class Placement:
 
     def _serve_best_heads(self) -> bool:
         """Walks the best lanes until one starts, or else renews the earmarks. Returns True to walk again."""
-        fleet, earmarks, had, limited = self._fleet, Earmarks(), self._by_lane, self._limited
+        fleet, earmarks, had, limited = self._fleet, Earmarks(), self._by_lane, self._quotas.may_hold_back
         # The walk must reach each lane that preempted something, or the victims could take the capacity
         # again.
         owed = {lane for lane, earmark in had.items() if earmark.preempting and lane.heap}
@@ -218,7 +212,9 @@ class Placement:
             if limited and (self._quotas.exceeded_by(lane) or self._guarantees.hold_back(lane)):
                 # A lane for which a pool is being freed has its worker freed meanwhile, and not afterwards.
                 may_preempt = lane in fleet.pools.reclaimed_for and not self._guarantees.hold_back(lane)
-                if not (may_preempt or (may_earmark and self._awaits_gap_in_pools(lane))):
+                if not (
+                    may_preempt or (may_earmark and self._planner.awaits_gap_in_pools(lane, lane in had))
+                ):
                     continue
             elif self._try_start_nearby(lane, nearby, most_cpu, earmarks) or (
                 lane in had and had[lane].preempting and self._start_after_preemption(lane, earmarks)
@@ -226,7 +222,7 @@ class Placement:
                 return True
             made = self._preempt(lane, earmarks) if may_preempt else []
             if not made and may_earmark:
-                made = self._earmark(lane, had.get(lane), earmarks)
+                made = self._planner.earmark(lane, had.get(lane), earmarks)
                 if lane in fleet.pools.reclaimed_for:
                     made = [replace(earmark, preempting=True, version=-1) for earmark in made]
             for earmark in made:
@@ -241,19 +237,6 @@ class Placement:
                 return True
         self._replace_earmarks(earmarks)
         return False
-
-    def _awaits_gap_in_pools(self, lane: Lane) -> bool:
-        """Whether a lane that bookings keep from a pool needs an earmark, to have a worker in its gap.
-
-        A gap that never closes needs none, unless the lane already has one. Bookings could otherwise take
-        that earmark away again and again.
-        """
-        pools, now = self._fleet.pools, self._context.now
-        if not (pools.booked and lane in pools.first_lanes()) or self._guarantees.hold_back(lane):
-            return False
-        if not (gap := pools.first_gap(lane.spec, timeline := pools.timeline(now), now)):
-            return False
-        return lane in self._by_lane or timeline.holds_until(pools.needed_by(lane.spec), gap[0]) < NEVER
 
     def _nearby(self) -> list[WorkerState] | None:
         """Lists the workers on which a lane that was tried before could start, or None if they are many."""
@@ -318,79 +301,14 @@ class Placement:
             self._ranking.pinned = pinned
             self._review()
 
-    def _earmark(self, lane: Lane, old: Earmark | None, earmarks: Earmarks) -> list[Earmark]:
-        if lane.spec.nodes > 1:
-            return self._earmark_ranks(lane, earmarks)
-        best, suits = old or self._last_earmarks.get(lane), self._suitability(lane)
-        # In a large fleet an earmark stays where it is. In a small one it moves to wherever is soonest.
-        large = len(self._fleet.workers) > FEW
-        pools = self._fleet.pools.gaps_for(lane, self._context.now) if self._fleet.pools.total else None
-        if pools or not (large and best and best.current and _is_open(best.worker, earmarks, suits)):
-            if not (best := self._plan(lane, old, earmarks, suits, pools)):
-                return []
-            if len(self._last_earmarks) > _MOST_REMEMBERED:
-                self._last_earmarks.clear()
-            if large:
-                self._last_earmarks[lane] = best
-        if old and old.start == best.start and lane in self._ranking.pinned:
-            best.pinned = True
-        if best.start < NEVER:
-            self._ranking.earmarked(lane)
-        return [best]
-
-    def _plan(
-        self, lane: Lane, old: Earmark | None, earmarks: Earmarks, suits: _Test | None, pools: Timeline | None
-    ) -> Earmark | None:
-        """Returns the best earmark on a worker that has none yet."""
-        fleet, now = self._fleet, self._context.now
-
-        def plans(workers: Iterable[WorkerState]) -> list[Earmark | None]:
-            return [plan(lane, worker, now, pools) for worker in workers if _is_open(worker, earmarks, suits)]
-
-        options: list[Earmark | None] = []
-        if old and _is_open(old.worker, earmarks, suits):
-            options.append(old if old.current and not pools else plan(lane, old.worker, now, pools))
-            if len(fleet.workers) <= FEW:
-                options += plans(worker for worker in fleet.placement_dirty if worker is not old.worker)
-        if not options or not options[0]:
-            for group in fleet.earmark_candidates(lane.spec.shape, earmarks):
-                if any(options := plans(group)):
-                    break
-        if possible := [earmark for earmark in options if earmark]:
-            return min(possible, key=earmark_rank) if len(possible) > 1 else possible[0]
-        if suits is None and not any(plan(lane, worker, now) for worker in earmarks):
-            self._set_unschedulable(lane)
-        return None
-
-    def _set_unschedulable(self, lane: Lane) -> None:
-        lane.unschedulable_at_version = self._fleet.capacity_version
-        self._queue.touch(lane)
-
-    def _suitability(self, lane: Lane) -> _Test | None:
-        """Returns a test for the workers that the lane may use, or None if it may use all that fit."""
-        if not (self._limited or self._selection.enabled):
-            return None
-        tests = [self._quotas.suitability(lane), self._guarantees.suitability(lane)]
-        if self._selection.deciding(lane.spec):
-            tests.append(lambda worker: self._selection.score(lane.spec, worker) is not None)
-        return (lambda worker: all(test(worker) for test in tests if test)) if any(tests) else None
-
-    def _earmark_ranks(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
-        made = multi_node.earmark(
-            lane, self._fleet, self._earmarks, earmarks, self._context.now, self._suitability(lane)
-        )
-        if not made and not multi_node.possible(lane, self._fleet, self._context.now):
-            self._set_unschedulable(lane)
-        if made and made[0].start < NEVER:
-            self._ranking.earmarked(lane)
-        return made
-
     def _preempt(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
         # Workers with earmarks come first. Capacity may already be coming free there, so fewer attempts are
         # stopped.
-        workers = filter(self._suitability(lane), self._earmarks | self._fleet.preemptible)
+        workers = filter(self._planner.suitability(lane), self._earmarks | self._fleet.preemptible)
         if lane.spec.nodes > 1:
-            candidates = filter(self._suitability(lane), self._fleet.eligible_workers(lane.spec.shape))
+            candidates = filter(
+                self._planner.suitability(lane), self._fleet.eligible_workers(lane.spec.shape)
+            )
             victims, made = preemption.choose_victims_for_ranks(lane, candidates, earmarks, self._context.now)
         else:
             tasks = self._may_start(lane)
@@ -415,9 +333,11 @@ class Placement:
         for lane in self._short_jobs.lanes():
             if lane.spec.max_running and self._tasks.capped(lane.head):
                 continue
-            if self._limited and (self._quotas.exceeded_by(lane) or self._guarantees.hold_back(lane)):
+            if self._quotas.may_hold_back and (
+                self._quotas.exceeded_by(lane) or self._guarantees.hold_back(lane)
+            ):
                 continue
-            if not (loans := self._short_jobs.loans(lane, changed, self._suitability(lane))):
+            if not (loans := self._short_jobs.loans(lane, changed, self._planner.suitability(lane))):
                 continue
             for run in (running := [run for loan in loans for run in loan.to_pause]):
                 self._pause(run, PauseCause.SHORT_JOB, lane)
@@ -505,14 +425,14 @@ class Placement:
         if spec.max_running and self._tasks.capped(lane.head):
             self._tasks.park(lane)
             return True
-        if (caps := self._quotas.caps(lane)) and self._quotas.exceeded_by(lane):
+        caps, lasting = self._quotas.node_caps(lane)
+        if caps and self._quotas.exceeded_by(lane):
             return False
         if spec.nodes > 1:
             workers = self._fleet.with_capacity(spec.shape)
-            caps = caps and {name: most // spec.nodes for name, most in caps.items()}
         if self._selection.enabled:
             workers = self._selection.order(spec, workers)
-        spots = self._spots(lane, workers, earmarks, caps)
+        spots = self._spots(lane, workers, earmarks, caps, lasting)
         if len(spots) < spec.nodes:
             return False
         self._start(lane, spots)
@@ -531,7 +451,12 @@ class Placement:
                 self._runs.dispatch(lane, spot.worker, spot.grant, spot.lender, None, spot.yields, ranks)
 
     def _spots(
-        self, lane: Lane, workers: Iterable[WorkerState], earmarks: Earmarks, caps: Capacity | None
+        self,
+        lane: Lane,
+        workers: Iterable[WorkerState],
+        earmarks: Earmarks,
+        caps: Capacity | None,
+        lasting: Capacity | None,
     ) -> list[_Spot]:
         """Lists places where the lane's first task could start now, up to one for each of its nodes.
 
@@ -540,10 +465,7 @@ class Placement:
         """
         spots: list[_Spot] = []
         booked: list[WorkerState] = []
-        pooled = self._quotas.unbooked(lane.spec, lane.spec.claim_ms) if self._fleet.pools.calendar else None
-        lasting = caps
-        if pooled:
-            lasting = tightest((caps or {}, {name: most // lane.spec.nodes for name, most in pooled.items()}))
+        pooled = lasting is not caps
         for candidates, most, yields in ((workers, lasting, False), (booked, caps, True)):
             for worker in candidates:
                 if spot := self._spot(lane, worker, earmarks.get(worker), most, yields):
@@ -580,8 +502,3 @@ class Placement:
             if grant := worker.fit(spec.shape, capacity):
                 return _Spot(worker, grant, capacity, held[0].job if held and borrow else None, yields)
         return None
-
-
-def _is_open(worker: WorkerState, earmarks: Earmarks, suits: _Test | None) -> bool:
-    """Whether a lane may get an earmark on the worker."""
-    return worker.usable and worker not in earmarks and (suits is None or suits(worker))

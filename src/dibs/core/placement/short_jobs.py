@@ -146,11 +146,8 @@ class ShortJobs:
 
     def _caps(self, lane: Lane, worker: WorkerState) -> Capacity:
         """Returns what quotas, pools and guarantees let the lane's first task take on a worker."""
-        spec = lane.spec
-        pooled = self._quotas.unbooked(spec, spec.claim_ms) if self._fleet.pools.calendar else None
-        caps = tightest((self._quotas.caps(lane) or {}, pooled or {}))
-        caps = {name: most // spec.nodes for name, most in caps.items()}
-        return tightest((caps, self._guarantees.caps(lane, worker)))
+        _, lasting = self._quotas.node_caps(lane)
+        return tightest((lasting or {}, self._guarantees.caps(lane, worker)))
 
     def _to_search(self, lane: Lane, changed: Collection[WorkerState]) -> list[WorkerState]:
         """Lists the workers with pausable attempts. Most decisions in a large fleet see only changed ones."""

@@ -86,6 +86,11 @@ class Quotas:
     def enabled(self) -> bool:
         return self._shares.governed
 
+    @property
+    def may_hold_back(self) -> bool:
+        """Whether a quota, a guarantee or a pool may hold a lane back."""
+        return self._shares.governed or bool(self._pools.total)
+
     def _review_quotas(self) -> None:
         shares, self._left, self._caps = self._shares, {}, {}
         changed, users = dict.fromkeys(shares.mark_attempts()), self._watch.take_reordered()
@@ -290,9 +295,22 @@ class Quotas:
                 left[name] = division.left_until(self._context.now + spec.claim_ms, left[name])
             if lane.beyond_quota and division.second:
                 left[name] -= dict(pools.needed_by(division.second.spec))[name]
-        return tightest((caps or {}, left, self.unbooked(spec, needed_of_pools(spec))))
+        return tightest((caps or {}, left, self._unbooked(spec, needed_of_pools(spec))))
 
-    def unbooked(self, spec: SchedulingSpec, length_ms: int) -> Capacity:
+    def node_caps(self, lane: Lane) -> tuple[Capacity | None, Capacity | None]:
+        """Divides `caps` among the nodes of the lane's first task.
+
+        The first caps apply if the task may be stopped for a booking of a pool, and the second if it may not.
+        They are one object where no booking makes a difference.
+        """
+        spec, caps = lane.spec, self.caps(lane)
+        if caps and spec.nodes > 1:
+            caps = _divided(caps, spec.nodes)
+        if not (self._pools.calendar and (unbooked := self._unbooked(spec, spec.claim_ms))):
+            return caps, caps
+        return caps, tightest((caps or {}, _divided(unbooked, spec.nodes)))
+
+    def _unbooked(self, spec: SchedulingSpec, length_ms: int) -> Capacity:
         """Returns what bookings leave for that long of each pool that a task needs, if they limit any."""
         if not self._pool_timeline or spec.claim is not None:
             return {}
@@ -374,6 +392,10 @@ class Quotas:
             return fitting
 
         return narrower
+
+
+def _divided(caps: Capacity, parts: int) -> Capacity:
+    return {name: most // parts for name, most in caps.items()}
 
 
 def _rivals(table: GroupTable, share: Share) -> Mask:
