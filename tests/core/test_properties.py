@@ -9,6 +9,7 @@ import pytest
 
 from dibs.core import events, invariants
 from dibs.core.events import Dispatch
+from dibs.core.jobs import dependencies
 from dibs.core.scheduler import Scheduler
 from dibs.model.errors import DibsError
 from dibs.model.protocol.worker_messages import Report
@@ -322,6 +323,24 @@ def facts(core):
         },
         "predictions": {user: core.shares[user].fraction for user in USERS},
     }
+
+
+@pytest.mark.parametrize("kind", ["after", "after_each", "after_any"])
+def test_a_reload_passes_an_end_on_to_the_dependents_that_it_had_not_reached(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(dependencies, "MOST_AT_ONCE", 2)
+    store = Store(open_database(str(tmp_path / "dibs.db")))
+    with store.transaction():
+        site = Storm(0, store)
+        site.submit("up", tasks=2, cpu=99, wait_for_worker=True)
+        for number in range(9):
+            site.submit(f"j{number}", tasks=2, cpu=99, wait_for_worker=True, **{kind: "up"})
+        site.cancel("up")
+        site.core = Scheduler(site.now, site.policy, site.bound, store.load())
+        assert sum(job.waiting for job in site.core.tasks.jobs.values()) == 14
+        while site.core.next_tick() == site.now:
+            site.apply(events.Tick())
+        assert [job.queued for job in store.load().jobs] == [2] * 9 * (kind == "after_any")
+    store.close()
 
 
 @pytest.mark.parametrize("seed", range(100, by_tier(test=105, soak=120)))

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from dibs.core import events, invariants
-from dibs.core.events import Dispatch, Target, UpstreamOutcome
+from dibs.core.events import Dispatch, Target
 from dibs.core.explain.explain import explain
 from dibs.core.scheduler import Scheduler
 from dibs.core.view import SchedulerView
@@ -27,6 +27,7 @@ from dibs.model.records import (
     Quota,
     SchedulingSpec,
     TaskRange,
+    UpstreamOutcome,
     WorkerInfo,
 )
 from dibs.model.resources import ONE_CPU, Device, Needs, Shape, device_ids, parse_amounts, parse_shape

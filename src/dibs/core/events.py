@@ -20,6 +20,7 @@ from dibs.model.records import (
     SchedulingSpec,
     TaskKey,
     TaskRange,
+    UpstreamOutcome,
     WorkerInfo,
 )
 from dibs.model.resources import Needs
@@ -37,17 +38,6 @@ class Target(Struct, frozen=True, array_like=True):
     @property
     def window(self) -> tuple[int, int]:
         return (0, NEVER) if self.position is None else (self.position, self.end or self.position + 1)
-
-
-class UpstreamOutcome(Struct, frozen=True):
-    """The ended part of a job that others depend on. The core forgets ended tasks, so events carry this."""
-
-    succeeded: bool | None = None
-    """Whether the job succeeded, or None while the job as a whole has not ended."""
-    task_ranges: Sequence[tuple[int, int, bool]] = ()
-    """The first position, end and success of each ended task range. Only `after_each` needs these."""
-    tasks: Mapping[int, bool] = {}
-    """By position, whether each ended task that is waited for by itself succeeded."""
 
 
 class Submit(Struct):

@@ -127,7 +127,7 @@ class Scheduler:
         self._membership = membership = Membership(
             context, tasks, fleet, runs, shares, claims, bookings, reports
         )
-        self._dependencies = dependencies = Dependencies(context, tasks)
+        self.dependencies = dependencies = Dependencies(context, tasks)
         self._deduplication = deduplication = Deduplication(context, tasks, runs, admission)
         self._keepalives = keepalives = Keepalives(context)
         victims = IdleVictims(
@@ -189,7 +189,7 @@ class Scheduler:
         self.claims.open_and_expire()
         self.tasks.fail_late_tasks()
         self._deduplication.resolve_duplicates()
-        self._dependencies.propagate()
+        self.dependencies.propagate()
         if self.claims.live:
             self.claims.release_finished_steps()
         self.prepare_placement.drop_stale()
@@ -233,6 +233,8 @@ class Scheduler:
             self._keepalives.next_due,
             self.decision_due,
         )
+        if self.dependencies.is_passing_on:
+            due = min(due, self.context.now)
         if self.runs.pauses.held:
             due = min(due, self.pause_requests.next_due)
         # Time alone can change whose turn it is, and what may be paused or resumed.
@@ -300,6 +302,7 @@ class Scheduler:
             case events.Tick():
                 self.leases.extend_timeouts(max(event.stalled_ms, event.frozen_ms), event.outage)
                 self._keepalives.extend_timeouts(event.stalled_ms, event.outage)
+                self.dependencies.continue_passing_on()
                 if event.frozen_ms:
                     self.tasks.extend_timeouts(event.frozen_ms)
             case events.Identified():
@@ -360,8 +363,6 @@ class Scheduler:
             self.runs.load(attempt, task_range, self.claims.open[attempt.claim] if attempt.claim else None)
         queued, running = State.QUEUED, self.runs.by_range
         for job in snapshot.jobs:
-            if job.after:
-                self._dependencies.watch(job)
             task_ranges = job.task_ranges
             if task_ranges and ((spec := task_ranges[0].spec).each_worker or spec.keepalive_ms):
                 self._membership.watch(job)
@@ -369,6 +370,7 @@ class Scheduler:
             for task_range in task_ranges:
                 if task_range.state is queued and task_range not in running:
                     self.tasks.queue_of(task_range.spec).add(task_range)
+        self.dependencies.load(snapshot.jobs, snapshot.endings)
         self._deduplication.load(snapshot.jobs)
         self.prepare_placement.load()
         self._membership.load()

@@ -136,6 +136,11 @@ class SchedulerView:
         run = self._core.runs.by_range.get(task_range)
         return run is not None and run.key in run.worker.window
 
+    @property
+    def is_passing_on(self) -> bool:
+        """Whether some dependents have yet to learn of a job's end."""
+        return self._core.dependencies.is_passing_on
+
     def recalling(self, jobs: Iterable[int]) -> bool:
         """Whether a worker has yet to give back a prefetched task of these jobs."""
         return self._core.prefetch.recalling(jobs)

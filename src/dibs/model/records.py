@@ -4,7 +4,7 @@ A task is identified here by its position in its job, from 0. The server transla
 the array index that users see.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -182,6 +182,17 @@ class Dependency(NamedTuple):
     kind: After
     upstream: int
     position: int | None = None
+
+
+class UpstreamOutcome(Struct, frozen=True):
+    """The ended part of a job that others depend on. The core forgets ended tasks, so events carry this."""
+
+    succeeded: bool | None = None
+    """Whether the job succeeded, or None while the job as a whole has not ended."""
+    task_ranges: Sequence[tuple[int, int, bool]] = ()
+    """The first position, end and success of each ended task range. Only `after_each` needs these."""
+    tasks: Mapping[int, bool] = {}
+    """By position, whether each ended task that is waited for by itself succeeded."""
 
 
 class JobRecord(Struct, eq=False, gc=False):
@@ -442,6 +453,8 @@ class Snapshot(Struct):
     allocations: list[Allocation] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
     default_quota: Quota = Quota()
+    endings: dict[int, UpstreamOutcome] = field(default_factory=dict)
+    """The jobs that have ended, and whose outcomes some of their dependents have yet to learn."""
 
 
 class Changes(Struct):

@@ -10,7 +10,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from dibs.model.providers import Allocation
-from dibs.model.records import Group, JobRecord, Quota, Snapshot, TaskRange, UserUsage, WorkerInfo
+from dibs.model.records import Dependency, Group, JobRecord, Quota, Snapshot, TaskRange, UserUsage, WorkerInfo
 from dibs.model.states import State
 from dibs.store import rows
 from dibs.store.db.database import Database, batches
@@ -30,7 +30,7 @@ def snapshot(database: Database, specs: rows.SpecTable, queries: Queries) -> Sna
     attempts = execute(f"SELECT {rows.ATTEMPT} FROM attempts INDEXED BY live_attempts {_LIVE}").fetchall()
     default = execute("SELECT quota FROM default_quota").fetchone()
     return Snapshot(
-        _jobs(database, specs, queries),
+        jobs := _jobs(database, specs, queries),
         list(map(rows.to_attempt, attempts)),
         [
             replace(json.decode(worker, type=WorkerInfo), incarnation=incarnation)
@@ -44,7 +44,21 @@ def snapshot(database: Database, specs: rows.SpecTable, queries: Queries) -> Sna
         ],
         [json.decode(group, type=Group) for (group,) in execute("SELECT definition FROM user_groups")],
         json.decode(default[0], type=Quota) if default else Quota(),
+        queries.endings(_unmet_by_ended_jobs(jobs)),
     )
+
+
+def _unmet_by_ended_jobs(jobs: list[JobRecord]) -> list[Dependency]:
+    """Lists the dependencies whose outcomes the scheduler was still passing on when it stopped."""
+    unmet = [
+        one
+        for job in jobs
+        if job.after
+        for bit, one in enumerate(job.after)
+        if any(task_range.unmet >> bit & 1 for task_range in job.task_ranges)
+    ]
+    live = {job.id for job in jobs} if unmet else set()
+    return [one for one in unmet if one.upstream not in live]
 
 
 def _jobs(database: Database, specs: rows.SpecTable, queries: Queries) -> list[JobRecord]:

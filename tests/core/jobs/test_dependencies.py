@@ -1,7 +1,9 @@
-"""Dependencies on a failure, and on one task of an array."""
+"""Dependencies on a failure and on one task of an array, and jobs with very many dependents."""
 
 import pytest
 
+from dibs.core import events
+from dibs.core.jobs import dependencies
 from dibs.model.states import Reason
 
 
@@ -61,3 +63,28 @@ def test_a_task_that_is_cancelled_among_many_ends_the_wait(site):
     site.submit("down", after="up.500000")
     site.cancel("up")
     assert site.reason("down") == "dependency"
+
+
+@pytest.mark.parametrize("chained", [False, True])
+def test_an_end_reaches_many_dependents_over_several_ticks(site, monkeypatch, chained):
+    monkeypatch.setattr(dependencies, "MOST_AT_ONCE", 3)
+    site.submit("j0", wait_for_worker=True)
+    for number in range(1, 20):
+        site.submit(f"j{number}", after=f"j{number - 1}" if chained else "j0", wait_for_worker=True)
+    site.cancel("j0")
+    assert len(site.core.tasks.jobs) == 19 - 3
+    while site.core.next_tick() == site.now:
+        assert len(site.apply(events.Tick()).changes.jobs) <= 2 * 3
+    assert {site.reason(f"j{number}") for number in range(1, 20)} == {Reason.DEPENDENCY}
+
+
+def test_a_retry_does_not_change_what_the_last_dependents_learn_of_the_end_before_it(site, monkeypatch):
+    monkeypatch.setattr(dependencies, "MOST_AT_ONCE", 1)
+    site.worker(cpu=4)
+    site.submit("up")
+    for name in "abc":
+        site.submit(name, after_failure="up")
+    site.finish("up", reason=Reason.EXIT)
+    assert site.running() == {"a"}
+    site.apply(events.Revive(site.jobs["up"], [site.task_range("up")]))
+    assert site.running() == {"up", "a", "b", "c"}

@@ -155,6 +155,7 @@ def test_failure_runs_down_a_chain_deeper_than_the_stack(site, monkeypatch):
     for number in range(1, 1500):
         site.submit(str(number), after=str(number - 1))
     site.finish("0", reason=Reason.EXIT)
+    site.advance("0s")
     assert site.reason("1499") == "dependency"
 
 

@@ -44,6 +44,17 @@ def test_broken_json_is_refused(monkeypatch, text):
         decode(text)
 
 
+def test_a_large_sheet_is_checked_as_a_small_one_is(shared):
+    rows = [["name"], *([f"sample-{number:090}"] for number in range(large_bodies.PIECE_BYTES // 90))]
+    job = {"command": ["echo", "{name}"], "hold": True, "each_row": rows}
+    answer = shared.http().post("/v1/jobs", json=job).json()
+    last = shared.client.job(f"{answer['id']}.{len(rows) - 1}")
+    assert last.info["command"] == ["echo", rows[-1][0]]
+    for wrong, place in (({"each_row": [*rows, [5]]}, f"each_row[{len(rows)}][0]"), ({"cpus": 1}, "cpus")):
+        refusal = shared.http().post("/v1/jobs", json=job | wrong)
+        assert refusal.status_code == 400 and place in refusal.json()["message"]
+
+
 def test_the_server_refuses_a_large_broken_body_as_it_does_a_small_one(shared):
     for size in (1, large_bodies.PIECE_BYTES):
         answer = shared.http().post("/v1/jobs", content=f'{{"command": ["{"a" * size}",]}}')

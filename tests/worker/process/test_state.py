@@ -41,6 +41,13 @@ def test_a_windowed_task_replaces_a_finished_one_in_the_same_report():
     assert (report.results, report.started) == ([result(0)], [((1, 1, 1), 5)])
 
 
+def test_a_window_that_comes_while_nothing_runs_waits_for_the_next_task():
+    agent = WorkerStateMachine()
+    assert agent.apply(start(1, 1000), now=0) == [] and not agent.has_report
+    agent.apply(start(0), now=1)
+    assert agent.ended(Result((1, 0, 1), 1, Outcome(2)), now=2) == [start(1, 1000)]
+
+
 def test_a_windowed_task_never_replaces_one_of_another_size():
     agent = with_window()
     agent.apply(start(9, cpu=500), now=0)

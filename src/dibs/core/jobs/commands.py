@@ -18,7 +18,7 @@ from dibs.core.placement.prefetch import Prefetch
 from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.membership import Membership
 from dibs.model.errors import InvalidError, NotAllowedError
-from dibs.model.records import JobRecord, Outcome, TaskRange
+from dibs.model.records import JobRecord, Outcome, TaskRange, UpstreamOutcome
 from dibs.model.states import LIVE_CLAIM, Reason, State
 from dibs.model.text.timestamps import next_firing
 
@@ -68,12 +68,14 @@ class JobCommands:
             else:
                 self._enter(job, list(job.task_ranges), event)
             if job.id not in self._tasks.jobs:  # It has ended already, and later jobs may depend on it.
-                endings[job.id] = events.UpstreamOutcome(job.succeeded == job.size)
+                endings[job.id] = UpstreamOutcome(job.succeeded == job.size)
 
     def _has_ended(self, claim_id: int) -> bool:
         return (claim := self._claims.live.get(claim_id)) is None or claim.state not in LIVE_CLAIM
 
     def revive(self, event: events.Revive) -> None:
+        if event.job.id not in self._tasks.jobs:  # Its old outcome must not be passed on once it is live.
+            self._dependencies.continue_passing_on(to_the_end=True)
         job = self._tasks.jobs.get(event.job.id, event.job)
         for task_range in event.task_ranges:
             self._tasks.revive(job, task_range)

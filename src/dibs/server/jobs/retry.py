@@ -28,7 +28,6 @@ from dibs.server.api.schemas import Changed, Retry
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.pacing import split
 from dibs.server.jobs import validate
-from dibs.server.jobs.bulk.new_jobs import endings
 from dibs.server.jobs.control import ChosenTasks, JobControl, choose_for_retry
 from dibs.server.jobs.hints import only_with_rerun
 from dibs.store.tables.jobs import Queries
@@ -204,7 +203,7 @@ def revive(
             control.limit(job, MarkKind.TIME, entry.user, positions, task_ranges[0].spec.limit_ms or 0)
         entry.job.after = queries.after(job)
         held = _carry_marks_over(commit_loop, control, task_ranges)
-        commit_loop.apply(Revive(entry.job, task_ranges, endings(queries, entry.job.after), held))
+        commit_loop.apply(Revive(entry.job, task_ranges, queries.endings(entry.job.after), held))
         if part.named:
             logged[job] = choose_for_retry(entry.user, part.named)
     given = (request.given() | {"time": request.time}).items()

@@ -25,7 +25,7 @@ from dibs.server.files import upstream_outputs
 from dibs.server.files.validate import checkpoint_note
 from dibs.server.jobs import copies, option_notes, validate
 from dibs.server.jobs.bulk import similar_steps
-from dibs.server.jobs.bulk.new_jobs import NewJobs, endings, record_of
+from dibs.server.jobs.bulk.new_jobs import NewJobs, record_of
 from dibs.server.jobs.validate import CheckedProgram, ValidatedJob
 from dibs.server.notify import job_notes
 from dibs.server.peers.outbound import remote_jobs
@@ -215,7 +215,7 @@ class Submission:
         self._check_files()
         if new := self.new_jobs():
             earlier = (one for job, _ in new for one in job.after if one.upstream < new[0][0].id)
-            self.event.endings = endings(self._queries, earlier)
+            self.event.endings = self._queries.endings(earlier)
             NewJobs.of(self._user, new).enter(self._commit_loop, self.event, audited)
             for job, validated in new:
                 if validated.items:

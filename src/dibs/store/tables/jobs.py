@@ -1,12 +1,21 @@
 """The queries on jobs, tasks, attempts and claims, whether live or ended."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct, json
 
 from dibs.model.jobs.pauses import PauseHistory
-from dibs.model.records import Attempt, AttemptKey, Claim, Dependency, JobRecord, SchedulingSpec, TaskRange
+from dibs.model.records import (
+    Attempt,
+    AttemptKey,
+    Claim,
+    Dependency,
+    JobRecord,
+    SchedulingSpec,
+    TaskRange,
+    UpstreamOutcome,
+)
 from dibs.model.states import ENDED, After, State
 from dibs.model.text.timestamps import NEVER
 from dibs.store import rows
@@ -122,6 +131,34 @@ class Queries:
     def after(self, job: int) -> tuple[Dependency, ...]:
         query = "SELECT kind, upstream, position FROM dependencies WHERE job = ? ORDER BY bit"
         return tuple(Dependency(After(kind), *rest) for kind, *rest in self._execute(query, (job,)))
+
+    def endings(self, after: Iterable[Dependency]) -> dict[int, UpstreamOutcome]:
+        """Finds which of the dependencies and their tasks have ended. A pruned job counts as failed."""
+        by_task: dict[int, bool] = {}
+        positions: dict[int, set[int]] = {}
+        for kind, upstream, position in after:
+            by_task[upstream] = by_task.get(upstream, False) or kind is After.EACH
+            if position is not None:
+                positions.setdefault(upstream, set()).add(position)
+        found = {}
+        for upstream, wanted in by_task.items():
+            entry = self.job(upstream)
+            state = entry.state if entry else State.FAILED
+            runs: list[tuple[int, int, bool]] = []
+            for task_range in self.task_ranges(upstream, states=sorted(ENDED)) if wanted else ():
+                first, succeeded = task_range.first, task_range.state is State.SUCCEEDED
+                if runs and runs[-1][1:] == (first, succeeded):
+                    first = runs.pop()[0]
+                runs.append((first, task_range.end, succeeded))
+            states = {
+                position: self.task_range(upstream, position).state if entry else state
+                for position in positions.get(upstream, ())
+            }
+            tasks = {position: one is State.SUCCEEDED for position, one in states.items() if one in ENDED}
+            found[upstream] = UpstreamOutcome(
+                state is State.SUCCEEDED if state in ENDED else None, runs, tasks
+            )
+        return found
 
     def dependents(self, job: int) -> list[int]:
         return [

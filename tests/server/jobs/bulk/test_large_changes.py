@@ -11,6 +11,7 @@ import pytest
 from dibs import InvalidError, NotAllowedError, NotFoundError, UnreachableError
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
+from dibs.core.jobs.dependencies import MOST_AT_ONCE
 from dibs.server.jobs.bulk.pieces import PIECE
 from dibs.system.home import Home
 from tests.support.live_site import kill, until
@@ -120,6 +121,12 @@ def test_a_large_retry_is_checked_first_and_revives_a_long_chain(shared):
     assert call(requests.retry([ids[0], ids[-1]], None, "7m", {}))["count"] == 2 and live() == PIECE
     assert [shared.client.job(one).info["time_s"] for one in ids[-2:]] == [None, 420]
     call(requests.cancel(ids[:1], False, None))
+
+
+def test_a_cancel_answers_once_all_that_depends_on_the_job_has_failed(shared):
+    ids = chain(shared, 2 * MOST_AT_ONCE + 2)
+    shared.client._connection.call(requests.cancel(ids[:1], False, None))
+    assert stored(shared, f"SELECT count(*) FROM jobs WHERE id >= {ids[0]} AND ended_at IS NULL") == 0
 
 
 def test_a_large_requeue_is_checked_first_and_stops_each_task_once(shared):

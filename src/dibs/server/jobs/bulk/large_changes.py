@@ -12,7 +12,7 @@ from functools import partial
 from msgspec import json
 from msgspec.structs import replace
 
-from dibs.core.events import Target
+from dibs.core.events import Target, Tick
 from dibs.model import limits
 from dibs.model.errors import InvalidError, StoreError, UnreachableError
 from dibs.server.api.schemas import Changed, Retry
@@ -85,6 +85,7 @@ def _pieces(change: JobChange, targets: list[tuple[Target, int]]) -> Iterator[Jo
 async def retry(context: RequestContext, request: Retry) -> Changed:
     """Retries tasks, in several commits if there are very many."""
     commit_loop, caller = context.commit_loop, context.caller
+    await finish_dependents(commit_loop)
     change = JobChange("retry", caller, request.states, retry_request=replace(request, ids=[]))
     plan, targets = RetryPlan(commit_loop, caller, request), await _targets(context, change, request.ids)
     async for _ in paced(plan.work_out(targets)):
@@ -150,6 +151,12 @@ async def finish(commit_loop: CommitLoop) -> None:
     """Carries out every piece that is stored by now."""
     for _ in range(commit_loop.store.pending_changes.count()):
         await commit_loop.transact(partial(_carry_out_next, commit_loop))
+
+
+async def finish_dependents(commit_loop: CommitLoop) -> None:
+    """Waits until the scheduler has passed the ends of jobs on to all of their dependents."""
+    while commit_loop.view.is_passing_on:
+        await commit_loop.transact(partial(commit_loop.apply, Tick()))
 
 
 def _carry_out_next(commit_loop: CommitLoop) -> None:

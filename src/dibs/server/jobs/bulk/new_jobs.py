@@ -4,15 +4,14 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from dibs.core.events import Submit, UpstreamOutcome
+from dibs.core.events import Submit
 from dibs.model.access.audit import AuditEntry
 from dibs.model.jobs.program import Program
 from dibs.model.records import Dependency, JobRecord, SchedulingSpec, TaskRange
-from dibs.model.states import ENDED, After, State
+from dibs.model.states import After
 from dibs.model.text.escaping import plural
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs.validate import ValidatedJob
-from dibs.store.tables.jobs import Queries
 
 
 class NewJob(Struct, array_like=True, gc=False):
@@ -97,7 +96,7 @@ class NewJobs(Struct, tag=True):
             for one in earlier
             if one.upstream not in live or one.kind is After.EACH or one.position is not None
         )
-        self.enter(commit_loop, Submit(records, endings(commit_loop.store.queries, ended), accepted=True))
+        self.enter(commit_loop, Submit(records, commit_loop.store.queries.endings(ended), accepted=True))
 
 
 def record_of(
@@ -114,30 +113,3 @@ def _described(job: ValidatedJob) -> str:
     size = "function calls" if job.program.calls else tasks
     source = job.spec.copy_of and f"a copy of {job.spec.copy_of.strip()}"
     return ", ".join(filter(None, (job.name, size, source))) if size or source else job.name
-
-
-def endings(queries: Queries, after: Iterable[Dependency]) -> dict[int, UpstreamOutcome]:
-    """Looks up which of the dependencies, and of their tasks, have ended. A pruned job counts as failed."""
-    by_task: dict[int, bool] = {}
-    positions: dict[int, set[int]] = {}
-    for kind, upstream, position in after:
-        by_task[upstream] = by_task.get(upstream, False) or kind is After.EACH
-        if position is not None:
-            positions.setdefault(upstream, set()).add(position)
-    found = {}
-    for upstream, wanted in by_task.items():
-        entry = queries.job(upstream)
-        state = entry.state if entry else State.FAILED
-        runs: list[tuple[int, int, bool]] = []
-        for task_range in queries.task_ranges(upstream, states=sorted(ENDED)) if wanted else ():
-            first, succeeded = task_range.first, task_range.state is State.SUCCEEDED
-            if runs and runs[-1][1:] == (first, succeeded):
-                first = runs.pop()[0]
-            runs.append((first, task_range.end, succeeded))
-        states = {
-            position: queries.task_range(upstream, position).state if entry else state
-            for position in positions.get(upstream, ())
-        }
-        tasks = {position: one is State.SUCCEEDED for position, one in states.items() if one in ENDED}
-        found[upstream] = UpstreamOutcome(state is State.SUCCEEDED if state in ENDED else None, runs, tasks)
-    return found
