@@ -1,7 +1,10 @@
 import pytest
 
-from dibs.core.events import Detach, Left, Tick
+from dibs.core.events import Detach, Joined, Left, Tick
+from dibs.core.scheduler import Scheduler
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError
+from dibs.model.protocol.worker_messages import Report
+from dibs.model.records import Snapshot
 from tests.support.fake_site import ms
 
 
@@ -86,6 +89,21 @@ def test_expiry_collects_everything_and_the_room_returns_once_it_has_gone(site):
     assert site.reason("inside.0") == site.reason("inside.1") == "expired" and site.running() == {"outside"}
     with pytest.raises(BusyError, match="has ended"):
         site.renew("l")
+
+
+def test_an_ended_lease_frees_its_capacity_although_the_server_restarts_and_stalls_first(site):
+    site.worker(cpu=1)
+    site.lease("l")
+    site.submit("inside", inside="l")
+    site.release("l")
+    machine = site.core.fleet.workers["w"].machine
+    snapshot = Snapshot([site.jobs["inside"]], list(site.live.values()), [machine], claims=[site.claims["l"]])
+    site.core = Scheduler(site.now, site.policy, site.bound, snapshot)
+    site.apply(Tick(stalled_ms=1))
+    site.apply(Joined(machine, Report(site.now, [(key, 0) for key in site.live])))
+    site.submit("outside")
+    site.finish("inside")
+    assert site.running() == {"outside"}
 
 
 def test_a_new_lease_cannot_jump_an_earmark_and_an_earmark_does_not_cut_a_lease(site):

@@ -98,6 +98,8 @@ class Claims:
             claim.expires_at = self._context.now + claim.ttl_ms
         if claim.holds_capacity:
             self._occupy(claim, loading=True)
+            if claim.state not in LIVE_CLAIM:
+                self._ending[claim.id] = None
         elif claim.kind is Kind.LEASE:
             self.enqueue(claim)
         else:
