@@ -97,6 +97,14 @@ def test_a_task_that_asked_is_requeued_even_if_it_exits_with_0_first(site):
     assert site.attempts[1, 0, 1].outcome.reason is Reason.REQUEUED
 
 
+def test_an_attempt_that_is_lost_before_its_requeue_reaches_it_counts_as_lost(site):
+    site.worker(cpu=1)
+    site.submit("a", lost_retries=0)
+    requeue(site, "a")
+    site.lose("w")
+    assert site.attempts[1, 0, 1].outcome.reason is site.reason("a") is Reason.LOST
+
+
 def test_ranks_continue_together_even_if_one_crashes_first(site):
     site.worker("w1", cpu=1)
     site.worker("w2", cpu=1)

@@ -347,7 +347,8 @@ class Attempts:
             job.started_at = job.started_at or attempt.started_at
         if outcome.reason is Reason.CANCELLED and attempt.stop is not Reason.CANCELLED:
             outcome = replace(outcome, reason=attempt.stop or Reason.LOST)
-        elif attempt.stop is Reason.REQUEUED:  # A job that has asked to be requeued may exit before its TERM.
+        elif attempt.stop is Reason.REQUEUED and outcome.reason is not Reason.LOST:
+            # A job that has asked to be requeued may exit before its TERM. A lost one may still be running.
             outcome = replace(outcome, reason=Reason.REQUEUED)
         if outcome.reason is Reason.IDLE:
             outcome = replace(outcome, detail="its GPUs were idle, and other work waited for them")
