@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = os.environ.get("DIBS_EXAMPLES", "300")
-ENDLESS = "/(stop|restart|config|watch|granted|changes)$"
+ENDLESS = "/(stop|restart|config|watch|granted|changes|follow|wait)$"
 """These end the server, or go on for as long as they are read."""
 CONFIG = 'parameters = { "query.follow" = "false" }'
 """To follow the logs of a job that cannot run is endless too."""

@@ -57,7 +57,8 @@ def test_a_newer_command_restarts_a_personal_server_and_says_so(released, cold):
         not any(command.returncode for command in commands) and not alive(old) and all(map(alive, pids[:2]))
     )
     assert cold.json("worker", "ls")[0]["total"]["cpu"] == 3 and cold.dibs("ls").stderr == ""
-    assert b"AWS_REGION=kept" in Path(f"/proc/{cold.server_pid}/environ").read_bytes()
+    variables = Path(f"/proc/{cold.server_pid}/environ").read_text().split("\0")
+    assert {"AWS_REGION=kept", f"DIBS_NAMESPACE={os.environ['DIBS_NAMESPACE']}"} <= set(variables)
 
     assert cold.submit("--sbatch", "job.sh", "--key", "batch", "--hold") == batch
     assert "different job" in cold.dibs("submit", "--sbatch", "job.sh", "--key", "batch", status=2).stderr

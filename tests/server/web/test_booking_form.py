@@ -72,7 +72,7 @@ def test_a_drag_that_rests_at_an_edge_scrolls_the_timeline(lab, visit):
         submit(page)
         return bookings(lab.leader)[-1]
 
-    expect(page.locator(".track")).to_be_visible()
+    expect(page.locator(".track").first).to_be_visible()
     made = hold((0, 22), (0, 24.1), r"\((?:[4-9]|\d\d)h")
     assert made["start"].startswith("2040-01-01T16:30") and made["end"] >= "2040-01-01T20:30"
     page.goto(f"{lab.url}/#/{NOON}")
@@ -112,7 +112,7 @@ def test_the_keyboard_alone_books_finds_and_edits(lab, visit):
             keys("Tab")
         pytest.fail(f"Tab never reaches {target}")
 
-    expect(page.locator(".track")).to_be_visible()
+    expect(page.locator(".track").first).to_be_visible()
     tab_to(page.get_by_role("application"))
     keys("ArrowDown", *["ArrowRight"] * 4, *["Shift+ArrowRight"] * 3, "Enter")
     expect(page.locator(".answer strong")).to_have_text("Available")

@@ -55,7 +55,7 @@ def test_revoking_ends_the_session_at_the_server_and_behind_the_relay(lab, visit
     eve = lab.person("eve")
     direct, relayed = visit(eve), new_page()
     relayed.goto(link_of(eve))
-    expect(relayed.locator(".track")).to_be_visible()
+    expect(relayed.locator(".track").first).to_be_visible()
     lab.leader.dibs("token", "revoke", eve.env["DIBS_TOKEN"])
     for page in (direct, relayed):
         expect(page.get_by_text("Your session has ended")).to_be_visible()

@@ -9,7 +9,7 @@ from contextlib import suppress
 import dibs
 from dibs.model.errors import DibsError, UnreachableError
 from dibs.system import daemon
-from dibs.system.home import KEEPER_VARIABLE, Home, is_nearly_full, read_saved
+from dibs.system.home import KEEPER_VARIABLE, NAMESPACE_VARIABLE, Home, is_nearly_full, read_saved
 
 _UNIT_START_S = 90
 
@@ -57,10 +57,11 @@ def restart(what: str, home: Home, lock: str, log: str) -> None:
         daemon.stop(lock, signal.SIGTERM)
         # The new process keeps the old one's variables, such as those for S3. Only the PYTHON variables come
         # from this process, so that it imports the same, newer code.
+        own = daemon.clean_environment()
         kept = {name: value for name, value in variables.items() if not name.startswith("PYTHON")}
-        kept |= {
-            name: value for name, value in daemon.clean_environment().items() if name.startswith("PYTHON")
-        }
+        kept |= {name: value for name, value in own.items() if name.startswith("PYTHON")}
+        if NAMESPACE_VARIABLE in own:  # Version 0.1.0 did not pass it on to its daemons.
+            kept.setdefault(NAMESPACE_VARIABLE, own[NAMESPACE_VARIABLE])
         mode = daemon.BACKGROUND if what == "server" else daemon.RESTARTED
         daemon.start(daemon.argv(f"dibs.{what}", home, mode), log, environment=kept)
     say(f"restarted the {what}, to upgrade it from dibs {old} to {dibs.__version__}; running jobs go on")

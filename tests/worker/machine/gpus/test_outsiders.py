@@ -13,7 +13,6 @@ from dibs.worker.machine.gpus.driver import GpuProcess, GpuReading
 from dibs.worker.machine.gpus.outsiders import Outsiders
 
 GIB, HIDDEN, ME = 1 << 30, 2**22 + 1, os.getpid()
-PROGRAM = linux.command_name(ME)
 
 
 def status(*processes, watch=None, own=None, granted=False, unlisted=0):
@@ -26,13 +25,13 @@ def status(*processes, watch=None, own=None, granted=False, unlisted=0):
 @pytest.mark.parametrize("granted", [False, True])
 def test_a_process_of_the_workers_account_belongs_to_the_workers_owner(granted):
     assert status(GpuProcess(ME), granted=granted).outsiders == (
-        Outsider(ME, PROGRAM, account_name(), "ada"),
+        Outsider(ME, linux.command_name(ME), account_name(), "ada"),
     )
 
 
 def test_a_process_of_dibs_counts_only_on_a_gpu_that_is_not_its_own():
     assert status(GpuProcess(ME, 20 * GIB), own={ME: None}) == GpuStatus("0")
-    stray = Outsider(ME, PROGRAM, account_name(), None, (7, 0, 1))
+    stray = Outsider(ME, linux.command_name(ME), account_name(), None, (7, 0, 1))
     assert status(GpuProcess(ME), own={ME: (7, 0, 1)}).outsiders == (stray,)
 
 
