@@ -72,6 +72,19 @@ def test_bookings_open_on_time_although_pauses_take_time_and_fail(seed):
     assert checkers.broken == []
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(5573, id="a paused attempt is chosen to be paused"),
+        pytest.param(6253, id="a job starts beside a pausable one just before a booking"),
+    ],
+)
+def test_rare_runs_with_pauses(seed):
+    checkers = Pausing(seed, ()).run()
+    checkers.bookings_opened_on_time()
+    assert checkers.broken == []
+
+
 def test_a_seed_reproduces_its_run():
     first, second = Scenario(7, FAULTS), Scenario(7, FAULTS)
     first.run()

@@ -132,6 +132,45 @@ def test_a_booking_opens_on_time_and_the_job_resumes_after_it(site, booked_first
     assert site.running() == {"long"} and site.started == ["long"]
 
 
+@pytest.mark.parametrize(("gap", "starts"), [("10s", False), ("11s", True)])
+def test_a_job_starts_only_in_a_gap_that_leaves_time_to_pause_it(site, gap, starts):
+    site.worker(cpu=1)
+    site.book("b", gap, "1h")
+    site.submit("long", pausable=True)
+    assert site.running() == ({"long"} if starts else set())
+
+
+def test_two_jobs_do_not_both_resume_into_the_last_seconds_before_a_booking(site):
+    site.worker(cpu=2)
+    site.submit("long", tasks=2, pausable=True)
+    site.submit("urgent", cpu=2, priority=1, time="57s")
+    site.answer()
+    site.book("b", "1m", "1h")
+    site.advance("56s")
+    site.finish("urgent")
+    assert [order.paused for order in site.asked.values()] == [False]
+
+
+def test_a_job_that_starts_just_before_a_booking_makes_way_itself_if_a_pause_would_be_too_late(site):
+    site.worker(cpu=2)
+    site.submit("long", pausable=True)
+    site.book("b", "1m", "1h")
+    site.advance("58s")
+    site.submit("late", grace="1s")
+    site.advance("1s")
+    assert site.told_to_stop() == {"late"} and not site.asked
+
+
+def test_a_pause_that_its_user_asks_for_at_the_last_moment_does_not_delay_a_booking(site):
+    site.worker(cpu=1)
+    site.book("b", "1m", "1h")
+    site.submit("gap", grace="1s")
+    site.advance("58s")
+    site.apply(events.PauseJob([site.target("gap")], "ada"))
+    site.advance("2s")
+    assert site.told_to_stop() == {"gap"}
+
+
 def test_a_booking_does_not_count_on_what_a_pause_keeps(site):
     site.worker(cpu=2, mem="8GiB")
     site.submit("long", cpu=2, mem="6GiB", time="8h", pausable=True)

@@ -34,7 +34,8 @@ class Deadlines:
     def review(self, worker: WorkerState) -> None:
         """Sets the deadlines on one worker, or those for the site's pools.
 
-        The oldest flexible attempts stay longest, and preemptible ones outside a guarantee least.
+        The oldest flexible attempts stay longest, and preemptible ones outside a guarantee least. But an
+        attempt that could no longer be paused in time does not get a deadline in another's place.
         """
         if not (worker.calendar or worker in self._booked):
             return
@@ -43,10 +44,13 @@ class Deadlines:
             return
         timeline = Timeline(worker, lambda run: 0 if run.flexible else run.ends_at)
         pooled = worker is self._fleet.pools
-        for run in sorted(
-            flexible,
-            key=lambda run: (run.task_range.spec.preemptible, not run.guaranteed, run.attempt.started_at),
-        ):
+        opens = worker.calendar[0].start if worker.calendar and not pooled else NEVER
+
+        def rank(run: ActiveAttempt) -> tuple[object, ...]:
+            too_late = run.pauses_for_bookings and opens < min(run.deadline, self._context.now + run.pause_ms)
+            return not too_late, run.task_range.spec.preemptible, not run.guaranteed, run.attempt.started_at
+
+        for run in sorted(flexible, key=rank):
             own_end, deadline = (
                 run.own_end(run.task_range.spec),
                 timeline.holds_until(run.grant, self._context.now),

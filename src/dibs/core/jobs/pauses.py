@@ -75,7 +75,9 @@ class Pauses:
         _mark(self.held, run, bool(pause and pause.held_by and not pause.binding))
 
     def make_way(self, run: ActiveAttempt, cause: PauseCause, for_id: int, kind: str) -> None:
-        """Pauses an attempt for a job, lease or booking."""
+        """Pauses an attempt for a job, lease or booking, unless it is paused already."""
+        if run.is_paused:
+            return
         pause = Pause(cause, self._context.now, for_id, gpu_bytes=run.gpu_bytes)
         self.begin(run, pause)
         self._audit(run, "job.pause", purpose(pause, f"{kind} {for_id}"))
@@ -193,6 +195,9 @@ class Pauses:
         if run in self.pausing:
             # A worker that is away gets its order, and its time, when it is back.
             give_up_at = max(run.deadline, self.pausing[run] + run.pause_ms) if worker.online else NEVER
+            pause = run.pause
+            if worker.online and pause and pause.held_by and pause.asked_at == self.pausing[run]:
+                give_up_at = run.deadline  # A user who asks for a pause this late cannot delay the booking.
             self._deadlines.postpone(run, give_up_at)
             return now < give_up_at
         booked = worker.calendar.during(run.deadline, run.deadline)

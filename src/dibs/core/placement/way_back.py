@@ -104,7 +104,7 @@ class WaysBack:
         now, until = self._context.now, NEVER
         starts: dict[ActiveAttempt, int | None] = dict.fromkeys(worker.paused)
         spares: dict[ActiveAttempt, Capacity] = {}
-        timeline, free = None, dict(worker.free)
+        timeline, booked, free = None, None, dict(worker.free)
         holders = {run: run.grant for run in worker.runs.values() if not run.never_ends}
         for run in _in_order(worker, now):
             assert run.pause
@@ -117,8 +117,10 @@ class WaysBack:
             if self.obstacle(run):
                 continue
             timeline = timeline or Timeline(worker, self._end_of, set(worker.calendar))
-            if (start := self._earliest(run, timeline)) < NEVER:
-                timeline.reserve(run.lent, start, min(NEVER, start + run.remaining_ms(now)))
+            booked = booked or (Timeline(worker, self._end_of) if worker.calendar else None)
+            if (start := self._earliest(run, timeline, booked)) < NEVER:
+                for one in filter(None, (timeline, booked)):
+                    one.reserve(run.lent, start, min(NEVER, start + run.remaining_ms(now)))
             elif lacking(with_freed(free, holders.values()), run.lent):
                 continue  # A service is in the way, so nothing is gained by keeping capacity idle.
             else:
@@ -147,13 +149,13 @@ class WaysBack:
     def _end_of(self, run: ActiveAttempt) -> int:
         return max(self._context.now + 1, run.ends_at)
 
-    def _earliest(self, run: ActiveAttempt, unbooked: Timeline) -> int:
+    def _earliest(self, run: ActiveAttempt, unbooked: Timeline, booked: Timeline | None) -> int:
         """Returns when an attempt can resume. A booking pauses it again, so a gap between two is enough."""
-        worker, shape, now = run.worker, Shape(run.lent), self._context.now
+        shape, now = Shape(run.lent), self._context.now
         found = unbooked.earliest(shape, min(run.remaining_ms(now), NEVER // 2), now)
-        if found and worker.calendar:
+        if found and booked:
             gap_ms = min(run.remaining_ms(now), 2 * run.pause_ms)
-            found = Timeline(worker, self._end_of).earliest(shape, gap_ms, found[0])
+            found = booked.earliest(shape, gap_ms, found[0])
         return found[0] if found else NEVER
 
     def _is_ready(self, run: ActiveAttempt) -> bool:

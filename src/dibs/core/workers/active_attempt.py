@@ -19,6 +19,10 @@ RESUME_MS = MINUTE
 _QUICKEST_PAUSE_MS, _LONGEST_PAUSE_MS = 5 * SECOND, MINUTE
 
 
+def time_to_pause_ms(spec: SchedulingSpec, on_gpus: bool) -> int:
+    return _LONGEST_PAUSE_MS if on_gpus else max(_QUICKEST_PAUSE_MS, min(spec.grace_ms, _LONGEST_PAUSE_MS))
+
+
 class ActiveAttempt:
     """An attempt that has not ended, or an open claim, which holds capacity in the same way."""
 
@@ -188,9 +192,7 @@ class ActiveAttempt:
     @property
     def pause_ms(self) -> int:
         """The time that a pause is given. If the pause fails, what is left of it is the grace period."""
-        if self.gpu_bytes:
-            return _LONGEST_PAUSE_MS
-        return max(_QUICKEST_PAUSE_MS, min(self.task_range.spec.grace_ms, _LONGEST_PAUSE_MS))
+        return time_to_pause_ms(self.task_range.spec, bool(self.gpu_bytes))
 
     @property
     def gpu_bytes(self) -> int:
