@@ -32,10 +32,6 @@ class DueTimes(Generic[K]):
             self._heap = list(self._entries.values())
             heapify(self._heap)
 
-    def discard(self, key: K) -> None:
-        if key in self._entries:
-            self.set(key, NEVER)
-
     @property
     def earliest(self) -> int:
         heap = self._heap

@@ -122,6 +122,10 @@ class Shape(Struct, frozen=True, cache_hash=True, omit_defaults=True):
         return (*self.amounts, (GPU, self.gpu)) if self.gpu else self.amounts
 
     @property
+    def needs_gpu(self) -> bool:
+        return bool(self.gpu or self.gpu_mem_bytes)
+
+    @property
     def varies(self) -> bool:
         """Whether the smallest possible grant depends on the worker."""
         return bool(self.all_cpu or (self.gpu_mem_bytes and not self.gpu))

@@ -118,7 +118,7 @@ class Deadlines:
         self._stops.set(run, until)
 
     def forget(self, run: ActiveAttempt) -> None:
-        self._stops.discard(run)
+        self._stops.set(run, NEVER)
 
     @property
     def next_due(self) -> int:

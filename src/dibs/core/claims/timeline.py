@@ -154,7 +154,7 @@ def free_throughout(
 def needed_ms(spec: SchedulingSpec) -> int:
     """Returns how long capacity must stay free of bookings for a task to start in it."""
     if spec.pausable:  # Its pause may begin once half of the gap has passed.
-        pause_ms = time_to_pause_ms(spec, bool(spec.shape.gpu or spec.shape.gpu_mem_bytes))
+        pause_ms = time_to_pause_ms(spec, spec.shape.needs_gpu)
         return min(spec.claim_ms, max(spec.least_gap_ms, spec.grace_ms, 2 * pause_ms) + 1)
     if spec.limit_ms is None or spec.lease or spec.preemptible:
         return min(spec.claim_ms, max(spec.least_gap_ms, spec.grace_ms) + 1)

@@ -119,7 +119,7 @@ class Obstacles:
             )
 
     def _idle_holders(self, worker: WorkerState) -> None:
-        if self._spec.shape.gpu or self._spec.shape.gpu_mem_bytes:
+        if self._spec.shape.needs_gpu:
             here = (
                 one for one in self._core.idle_gpus.warned if any(run.worker is worker for run in one.runs)
             )

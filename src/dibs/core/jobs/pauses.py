@@ -193,12 +193,7 @@ class Pauses:
         if run.pool_deadline <= run.worker_deadline:
             return False
         if run in self.pausing:
-            # A worker that is away gets its order, and its time, when it is back.
-            give_up_at = max(run.deadline, self.pausing[run] + run.pause_ms) if worker.online else NEVER
-            pause = run.pause
-            if worker.online and pause and pause.held_by and pause.asked_at == self.pausing[run]:
-                give_up_at = run.deadline  # A user who asks for a pause this late cannot delay the booking.
-            self._deadlines.postpone(run, give_up_at)
+            self._deadlines.postpone(run, give_up_at := self._give_up_at(run))
             return now < give_up_at
         booked = worker.calendar.during(run.deadline, run.deadline)
         if (
@@ -212,6 +207,15 @@ class Pauses:
             return False
         self.make_way(run, PauseCause.BOOKING, booked[-1].id, booked[-1].kind)
         return True
+
+    def _give_up_at(self, run: ActiveAttempt) -> int:
+        """Returns until when a booking waits for an attempt that is being paused."""
+        pause, ordered_at = run.pause, self.pausing[run]
+        if not run.worker.online:  # The worker gets its order, and its time, when it is back.
+            return NEVER
+        if pause and pause.held_by and pause.asked_at == ordered_at:  # A user cannot delay the booking.
+            return run.deadline
+        return max(run.deadline, ordered_at + run.pause_ms)
 
     def _audit(self, run: ActiveAttempt, action: str, detail: str | None) -> None:
         self._context.audit(action, run.task_range.job, run.task_range.spec.user, detail)

@@ -75,9 +75,7 @@ class IdleVictims:
                 continue
             # An array's tasks are not ended for each other, since the next would be as idle.
             others = [victim for victim in candidates if victim[0].task_range.job != lane.head.job]
-            if (lane.spec.shape.gpu or lane.spec.shape.gpu_mem_bytes) and (
-                victims := self._for(lane, others)
-            ):
+            if lane.spec.shape.needs_gpu and (victims := self._for(lane, others)):
                 return lane.head.job, victims
             if not self._policy.backfill or self._trials_left <= 0:
                 break

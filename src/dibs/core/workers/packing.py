@@ -138,7 +138,7 @@ def _after(states: Floats, shape: Shape) -> Floats:
     states[:, _MEM] -= amounts.get(MEM, 0)
     if shape.gpu >= WHOLE:
         states[:, _IDLE] -= shape.gpu
-    elif shape.gpu or shape.gpu_mem_bytes:
+    elif shape.needs_gpu:
         share = shape.gpu or np.ceil(shape.gpu_mem_bytes * WHOLE / np.maximum(1, states[:, _CARD]))
         enough = (share <= states[:, _SHARES:].T).sum(axis=0)
         # If no share is large enough, an idle GPU is split, and takes the place of the smallest share.

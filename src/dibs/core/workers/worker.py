@@ -243,7 +243,7 @@ class WorkerState:
             grant[MEM] = min(grant[MEM], grant.get(PEAK, grant[MEM]))
             if PEAK in most:
                 grant[PEAK] = max(grant[MEM], dict(shape.amounts)[PEAK])
-        if shape.gpu or shape.gpu_mem_bytes:
+        if shape.needs_gpu:
             if self.gpus.closed:
                 capacity = capacity | {
                     DEVICE + one: 0 for one in self.gpus.denied(self.gpus.closed, shape.user, gpus)
@@ -268,7 +268,7 @@ class WorkerState:
 
     def closed_gpus(self, shape: Shape, consider: Consider = Consider.OPEN) -> list[str]:
         """Describes each GPU that would suit the shape, but that its user cannot be given."""
-        ids = [device.id for device in self.devices_for(shape)] if shape.gpu or shape.gpu_mem_bytes else []
+        ids = [device.id for device in self.devices_for(shape)] if shape.needs_gpu else []
         denied = self.gpus.denied(ids, shape.user, consider)
         return [f"GPU {one} of {self.name} {self.gpus.state_of(one)}" for one in denied]
 
