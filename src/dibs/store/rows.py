@@ -32,7 +32,7 @@ OUTPUTS = """coalesce(spans.outputs, CASE WHEN spans.state != 'succeeded' AND sp
 NOT_PRUNED = "job NOT IN (SELECT job FROM pruned_jobs)"
 """The condition for a query that reads the tasks of any job. See `Pruning.sweep`."""
 _NO_TASK = (None, None)
-_STATES = {state.value: state for state in State}
+STATES = {state.value: state for state in State}
 _NAMES: dict[str, str] = {one: one.value for one in (*State, *Reason)}
 """The plain text of each state and reason. This is quicker than `value`."""
 
@@ -102,7 +102,7 @@ def from_task_range(task_range: TaskRange, specs: SpecTable) -> Row:
 def to_task_range(row: Row, specs: SpecTable) -> TaskRange:
     job, stop, first, spec_id, state, queued_at, wake_at, held, unmet, attempts, failures, losses = row[:12]
     return TaskRange(
-        *(job, first, stop, specs.get(spec_id), _STATES[state], queued_at, wake_at, bool(held)),
+        *(job, first, stop, specs.get(spec_id), STATES[state], queued_at, wake_at, bool(held)),
         *(int(unmet, 16) if unmet else 0, attempts, failures, losses, _to_outcome(row[16:])),
         verdict=row[12] and json.decode(row[12], type=Outcome),
         identity=row[13],
@@ -111,21 +111,23 @@ def to_task_range(row: Row, specs: SpecTable) -> TaskRange:
 
 
 def from_attempt(attempt: Attempt) -> Row:
-    outcome = attempt.outcome
-    return (
-        *(attempt.job, attempt.position, attempt.number, attempt.worker, json.encode(attempt.grant)),
-        *(
-            attempt.started_at,
-            attempt.lender,
-            attempt.claim,
-            int(attempt.yields),
-            attempt.stop and attempt.stop.value,
-            attempt.stop_at,
-        ),
-        *(attempt.staged_at, *(attempt.heir or _NO_TASK)),
-        *(_from_outcome(outcome) if outcome else (None,) * 10),
-        *(attempt.grace_ms, attempt.group, attempt.pauses and json.encode(attempt.pauses)),
+    row = (
+        attempt.job,
+        attempt.position,
+        attempt.number,
+        attempt.worker,
+        json.encode(attempt.grant),
+        attempt.started_at,
+        attempt.lender,
+        attempt.claim,
+        1 if attempt.yields else 0,
+        attempt.stop and _NAMES[attempt.stop],
+        attempt.stop_at,
+        attempt.staged_at,
     )
+    outcome = _from_outcome(attempt.outcome) if attempt.outcome else (None,) * 10
+    rest = attempt.grace_ms, attempt.group, attempt.pauses and json.encode(attempt.pauses)
+    return row + (attempt.heir or _NO_TASK) + outcome + rest
 
 
 def to_attempt(row: Row) -> Attempt:
@@ -151,8 +153,8 @@ def _ending(outcome: Outcome) -> Row:
 
 
 def _from_outcome(outcome: Outcome) -> Row:
-    used = outcome.peak_mem_bytes, outcome.cpu_ms, outcome.stdout_bytes, outcome.stderr_bytes
-    return (*_ending(outcome), outcome.folder, *used)
+    used = outcome.folder, outcome.peak_mem_bytes, outcome.cpu_ms, outcome.stdout_bytes, outcome.stderr_bytes
+    return _ending(outcome) + used
 
 
 def _to_outcome(row: Row) -> Outcome | None:

@@ -174,7 +174,8 @@ class Store:
         if changes.amended:
             amended = ((self._specs.id(one.spec), one.queued_at, one.job, one.end) for one in changes.amended)
             update_many(self._database, _AMEND_RANGES, amended)
-        many(_PUT_ATTEMPT, map(rows.from_attempt, filter(None, changes.attempts.values())))
+        attempts = filter(None, changes.attempts.values())
+        self._database.insert_many(_PUT_ATTEMPT, list(map(rows.from_attempt, attempts)))
         if deleted := [key for key, attempt in changes.attempts.items() if attempt is None]:
             many("DELETE FROM attempts WHERE job = ? AND position = ? AND number = ?", deleted)
         for name, worker in changes.machines.items():

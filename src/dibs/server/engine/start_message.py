@@ -1,6 +1,7 @@
 """Builds the `Start` message: the core's decision to start a task, with its command and environment."""
 
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from dibs.model.jobs.program import LOCALISED
 from dibs.model.monitoring import trace_context
 from dibs.model.protocol.worker_messages import Files, FunctionCall, Start
 from dibs.model.records import WorkerInfo
-from dibs.model.resources import CPU, DISK, GPU, MEM, PEAK, amounts_to_json, device_ids
+from dibs.model.resources import CPU, DISK, GPU, MEM, PEAK, Amounts, amounts_to_json, device_ids
 from dibs.model.text.timestamps import rfc3339
 from dibs.model.text.units import SECOND
 from dibs.store.store import Store
@@ -56,7 +57,7 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
     stored = programs.get(attempt.job)
     program, index = stored.program, stored.indices[attempt.position]
     values = program.values(index, programs.item(attempt.job, attempt.position))
-    granted, devices = amounts_to_json(attempt.grant), device_ids(attempt.grant)
+    grant_variables, gpus = _grant_variables(attempt.grant)
     variables = {
         **program.task_variables(values),
         "DIBS_JOB_ID": str(attempt.job),
@@ -64,26 +65,22 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
         "DIBS_ITEM": values[""] if values else "",
         "DIBS_ATTEMPT": str(attempt.number),
         "DIBS_WORKER": attempt.worker,
-        "DIBS_CPU": str(granted.pop(CPU)),
-        "DIBS_MEM": str(granted.pop(MEM, 0)),
-        "DIBS_GPU": str(granted.pop(GPU, 0)),
-        "CUDA_VISIBLE_DEVICES": ",".join(devices),
+        **grant_variables,
     }
-    for name, amount in granted.items():
-        variables["DIBS_" + _variable_name(name)] = str(amount)
     if dispatch.yield_at is not None:
         variables["DIBS_YIELD_AT"] = rfc3339(dispatch.yield_at)
     if program.nodes:
-        variables |= _rank_variables(dispatch, len(devices))
+        variables |= _rank_variables(dispatch, gpus)
     if program.launcher:
         variables[batch_runtime.SERIAL] = str(program.serial(attempt.position) or "")
         variables[batch_runtime.LIMIT] = str((spec.limit_ms or 0) // SECOND)
     if not here:
         variables[FLEET_VARIABLE] = "1"
-    elsewhere = () if here and program.local else LOCALISED
+    same_machine = here and program.local
+    localised, own_threads = _own_variables(program.own_variables)
     if program.action:  # Nothing may make two runs of an action differ, apart from the GPUs that they get.
         variables = {"CUDA_VISIBLE_DEVICES": variables["CUDA_VISIBLE_DEVICES"]}
-    if devices:
+    if gpus:
         # CUDA numbers devices fastest first unless told otherwise, and NVML by their bus.
         variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     variables |= program.variables
@@ -106,8 +103,8 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
         window_ms=dispatch.window_ms,
         user=spec.user,
         admin=program.admin,
-        localised=tuple(name for name in elsewhere if name not in program.own_variables),
-        own_threads=tuple(name for name in program.own_variables if name not in LOCALISED),
+        localised=() if same_machine else localised,
+        own_threads=own_threads,
         same_folder=values is None or "{" not in program.cwd,
         terminal=program.terminal,
         files=program.files
@@ -116,7 +113,7 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
         defers_step=dispatch.prepare_only and spec.prepare_shape is not None and not dispatch.runs_step,
         runs_step=dispatch.runs_step,
         call=_call(store, attempt.job, attempt.position, bool(program.cwd)) if program.calls else None,
-        limits=_limits(program.limits, program.admin, not elsewhere),
+        limits=_limits(program.limits, program.admin, same_machine),
         shell=program.shell and not program.launcher,
         **{option.field: getattr(program, option.field) for option in PROCESS_OPTIONS},
     )
@@ -127,6 +124,27 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
         )
         start.same_folder &= "{" not in program.log_file
     return start
+
+
+@lru_cache(32)
+def _grant_variables(grant: Amounts) -> tuple[Mapping[str, str], int]:
+    """Returns the variables that describe a grant, and its number of GPUs."""
+    granted, devices = amounts_to_json(grant), device_ids(grant)
+    variables = {
+        "DIBS_CPU": str(granted.pop(CPU)),
+        "DIBS_MEM": str(granted.pop(MEM, 0)),
+        "DIBS_GPU": str(granted.pop(GPU, 0)),
+        "CUDA_VISIBLE_DEVICES": ",".join(devices),
+    }
+    variables |= {"DIBS_" + _variable_name(name): str(amount) for name, amount in granted.items()}
+    return variables, len(devices)
+
+
+@lru_cache(32)
+def _own_variables(own: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Returns `Start.localised` for another machine, and `Start.own_threads`."""
+    localised = tuple(name for name in LOCALISED if name not in own)
+    return localised, tuple(name for name in own if name not in LOCALISED)
 
 
 @lru_cache(32)
@@ -141,16 +159,18 @@ def _limits(given: str, admin: bool, same_machine: bool) -> str:
 
 def too_old(start: Start, worker: str, version: str) -> str | None:
     """Returns why a worker must not be sent this message: it would ignore a field that changes the run."""
-    if version == "0.1.0" and (start.log_file or start.stdin_pipe):
+    if version != "0.1.0":
+        return None
+    if start.log_file or start.stdin_pipe:
         unknown = "--log-file" if start.log_file else "--stdin -"
         return f"{worker} runs dibs {version}, which does not know {unknown}"
-    if version == "0.1.0" and start.files and start.files.action:
+    if start.files and start.files.action:
         return f"{worker} runs dibs {version}, which cannot run a build's actions"
-    if version == "0.1.0" and start.files and start.files.entrypoint is not None:
+    if start.files and start.files.entrypoint is not None:
         return f"{worker} runs dibs {version}, which does not know --entrypoint"
-    if version == "0.1.0" and start.defers_step:
+    if start.defers_step:
         return f"{worker} runs dibs {version}, which does not know the needs of a prepare step"
-    if version == "0.1.0" and start.call and start.call.initializer:
+    if start.call and start.call.initializer:
         return f"{worker} runs dibs {version}, which does not know an executor's initializer"
     return None
 

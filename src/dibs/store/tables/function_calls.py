@@ -7,8 +7,9 @@ from msgspec import msgpack
 
 from dibs.model.jobs.function_calls import Batch, Ending
 from dibs.model.protocol.worker_messages import Pickled, Result
-from dibs.model.states import Reason, State
+from dibs.model.states import Reason
 from dibs.store.db.database import Database, upsert
+from dibs.store.rows import STATES
 
 _PUT_REPLY = upsert("replies", "job, position, attempt, pickle, digest", 2)
 
@@ -32,7 +33,7 @@ class FunctionCallTable:
 
     def keep(self, results: Sequence[Result]) -> None:
         if rows := [(*one.key, one.reply.data, one.reply.digest) for one in results if one.reply]:
-            self._database.executemany(_PUT_REPLY, rows)
+            self._database.insert_many(_PUT_REPLY, rows)
 
     def endings(self, job: int, first: int, end: int) -> list[Ending]:
         """Returns how each task in [first, end) ended; all must have. Only a last attempt's reply counts."""
@@ -44,7 +45,10 @@ class FunctionCallTable:
         )
         return [
             Ending(
-                *(position, State(state), reason and Reason(reason), detail),
+                position,
+                STATES[state],
+                reason and Reason(reason),
+                detail,
                 None if data is None else Pickled(data, digest),
             )
             for start, stop, state, reason, detail, data, digest in found.fetchall()

@@ -38,19 +38,30 @@ class Begun(Message, tag="Begun"):
 
 
 class Journal:
+    """Writes the records. A result waits, so that it can share one write with the next `Begun`."""
+
     def __init__(self, fd: int) -> None:
         self._fd = fd
         self._size = 0
+        self._frames = b""
+        self.unwritten: list[Result] = []
 
-    def append(self, record: Begun | Result) -> None:
-        data, written = frame(record), 0
+    def add(self, result: Result) -> bytes:
+        """Keeps a result for the next `write`, and returns its frame."""
+        self.unwritten.append(result)
+        self._frames += (encoded := frame(result))
+        return encoded
+
+    def write(self, begun: Begun | None = None) -> None:
+        """Writes the waiting results and then `begun`. If this raises, the results go on waiting."""
+        data, written = self._frames + frame(begun) if begun else self._frames, 0
         try:
             while written < len(data):
                 written += os.pwrite(self._fd, data[written:], self._size + written)
         except OSError:
             os.ftruncate(self._fd, self._size)  # A full disk has cut the record short.
             raise
-        self._size += written
+        self._size, self._frames, self.unwritten = self._size + written, b"", []
 
 
 class Contents(Struct):

@@ -7,7 +7,6 @@ making it would slow short tasks. Under `max_log_size`, `dibs.system.capped_logs
 
 import errno
 import os
-from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -38,23 +37,26 @@ class LogFiles:
     Output that the disk refuses waits in memory. The keeper reads no more meanwhile, so the job waits too.
     """
 
+    # A silent attempt changes none of these, so they are not set for each.
+    _piece, _first = (-1, 0), b""
+    _unchecked_bytes = _failed_at = 0
+    _waited_ms = 0
+    """How long the output has waited for the disk in total."""
+    error: int | None = None
+    """The errno of the last write, while output is waiting."""
+    flush_at = NEVER
+    """When `flush` must be called, to write the first piece's time, which is being held back."""
+    user_log: "UserLog | None" = None
+
     def __init__(self, folder: str, start: Start, attached: bool) -> None:
         """An attached keeper makes its files readable by everyone, so that its worker can read them."""
         self._folder, self._key, self._attached = folder, start.key, attached
         self._most_bytes = start.max_log_bytes
         self._writers: dict[int, LogWriter] = {}
-        self._pending: deque[tuple[int, bytes]] = deque()
-        self._piece, self._first = (-1, 0), b""
+        self._pending: list[tuple[int, bytes]] = []
         self._at_start_until = 0 if start.files else clock.steady() + _AT_START_MS
-        self._unchecked_bytes = 0
-        self._failed_at = 0
-        self._sizes = [0] * len(STREAMS)
+        self._sizes = [0] * _TIMES
         """The size of each stream, including output that is still waiting."""
-        self.error: int | None = None
-        """The errno of the last write, while output is waiting."""
-        self.user_log: UserLog | None = None
-        self._waited_ms = 0
-        """How long the output has waited for the disk in total."""
         if os.access(f"{folder}/{start.key[0]}", os.F_OK):
             self._handle_existing_files(keep=start.files is not None)
 
@@ -86,7 +88,7 @@ class LogFiles:
             if any(self._sizes) or clock.steady() > self._at_start_until:
                 self._pending.append((_TIMES, self._first + record))
                 record = b""
-            self._first = record
+            self._first, self.flush_at = record, self._at_start_until if record else NEVER
         self._pending.append((stream, data))
         self._sizes[stream] += len(data)
         self._unchecked_bytes += len(data)
@@ -94,17 +96,12 @@ class LogFiles:
         if self.user_log:
             self.user_log.write(data)
 
-    @property
-    def flush_at(self) -> int:
-        """When `flush` must be called, to write the first piece's time, which is being held back."""
-        return self._at_start_until if self._first else NEVER
-
     def flush(self) -> None:
         """Writes the waiting output. After a failure, it tries again at most every `RETRY_MS`."""
         began = clock.steady()
         if began >= self.flush_at:
             self._pending.append((_TIMES, self._first))
-            self._first = b""
+            self._first, self.flush_at = b"", NEVER
         if self.error and began - self._failed_at < RETRY_MS:
             return
         since = self._failed_at if self.error else began
@@ -117,7 +114,7 @@ class LogFiles:
                 if written < len(data):
                     self._pending[0] = file, data[written:]
                 else:
-                    self._pending.popleft()
+                    del self._pending[0]
             self.error = None
         except OSError as error:
             self.error, self._failed_at = error.errno or errno.EIO, clock.steady()

@@ -12,8 +12,8 @@ import shutil
 import signal
 import socket
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -75,23 +75,34 @@ _LOGS_FD = 3
 class _CurrentAttempt:
     """A keeper's current attempt, from its start until its output is stored and its result is sent."""
 
-    def __init__(self, launch: Launch, logs: LogFiles, container: tuple[str, str, str | None] | None) -> None:
-        self.launch, self.logs, self.container = launch, logs, container
+    # A short attempt changes few of these, so they are not set for each.
+    journalled = stopped = False
+    container: tuple[str, str, str | None] | None = None
+    container_home: str | None = None
+    terminal: Terminal | None = None
+    input: InputPipe | None = None
+    guests: set[int] | None = None
+    pauser: Pauser | None = None
+    result: Result | None = None
+    """The result, which is set once the attempt's processes have gone."""
+
+    def __init__(self, launch: Launch, logs: LogFiles, keeper_id: str) -> None:
+        self.launch, self.logs = launch, logs
         self.key, self.limit_ms = launch.start.key, launch.start.limit_ms
-        self.began = clock.steady()
-        self.meter = Meter(container, self.began)
-        self.journalled = self.stopped = False
-        self.terminal: Terminal | None = None
-        self.input: InputPipe | None = None
-        self.guests: set[int] = set()
-        self.pauser: Pauser | None = None
-        self.result: Result | None = None
-        """The result, which is set once the attempt's processes have gone."""
+        self.started_at, self.began = clock.now(), clock.steady()
+        if launch.engine and (home := job_process.container_home(launch, keeper_id)):
+            self.container = launch.engine, engines.name(keeper_id, launch.start), launch.account
+            self.container_home = home
+
+    @cached_property
+    def meter(self) -> Meter:
+        return Meter(self.container, self.began)
 
     def close_input(self) -> None:
-        for source in (self.terminal, self.input):
-            if source:
-                source.close()
+        if self.terminal:
+            self.terminal.close()
+        if self.input:
+            self.input.close()
 
     @property
     def is_paused(self) -> bool:
@@ -110,7 +121,7 @@ class Keeper:
     def __init__(self, home: Home, keeper_id: str, attached: bool) -> None:
         self._logs = f"/proc/self/fd/{_LOGS_FD}" if attached else home.logs
         self._attached = attached
-        self._id = keeper_id
+        self._id, self._pid = keeper_id, os.getpid()
         self._journal = Journal(os.dup(1))
         os.dup2(2, 1)
         self._listener = socket.socket(fileno=0)
@@ -119,7 +130,6 @@ class Keeper:
         self._attempt: _CurrentAttempt | None = None
         self._tree: ProcessTree | None = None
         self._stall: int | None = None
-        self._unwritten: list[Result] = []
         self._prefetch = PrefetchQueue(self._send)
         self._unsent: list[bytes] = []
         self._tunnels: list[int] = []
@@ -135,7 +145,7 @@ class Keeper:
 
     def run(self) -> None:
         self._accept()
-        while self._attempt or self._worker or self._unwritten:
+        while self._attempt or self._worker or self._journal.unwritten:
             if self._unsent and not self._prefetch.report_can_wait:
                 self._flush()
             ready = dict(self._poll.poll(self._wait_ms()))
@@ -162,7 +172,7 @@ class Keeper:
                 self._start_prefetched()
             elif self._attempt and self._attempt.result:
                 self._finish(self._attempt, self._attempt.result)
-            elif self._unwritten:
+            if self._journal.unwritten:
                 self._write_results()
             self._prefetch.drop_if_late(clock.now())
 
@@ -173,10 +183,10 @@ class Keeper:
             tree.due_at if tree else NEVER,
             attempt.logs.flush_at if attempt else NEVER,
             attempt.pauser.due_at if attempt and attempt.pauser else NEVER,
-            now + RETRY_MS if self._stall or self._unwritten else NEVER,
+            now + RETRY_MS if self._stall or self._journal.unwritten else NEVER,
             now + self._prefetch.late_at - clock.now() if self._prefetch.waiting else NEVER,
         )
-        return None if due_at == NEVER else max(0, due_at - now)
+        return None if due_at == NEVER else due_at - now if due_at > now else 0
 
     def _store_output(self, readable: bool, everything: bool = False) -> None:
         """Moves output from the pipes to the logs. What an idle interpreter prints is dropped."""
@@ -205,7 +215,9 @@ class Keeper:
         self._reader = Reader[ToKeeper](ToKeeper, lambda order: None)
         self._poll.unregister(self._listener)
         self._poll.register(self._worker, select.POLLIN)
-        ready = Ready(self._unwritten, self._attempt is None, os.getpid(), has_tunnels=True, can_pause=True)
+        ready = Ready(
+            self._journal.unwritten, self._attempt is None, self._pid, has_tunnels=True, can_pause=True
+        )
         if pauser := self._attempt and self._attempt.pauser:
             ready.last_change, ready.pause_state = pauser.change, pauser.answer
         self._send(ready)
@@ -318,32 +330,39 @@ class Keeper:
             attempt.terminal.type(order)
 
     def _start(self, launch: Launch) -> None:
-        start, now = launch.start, clock.now()
+        start = launch.start
         if launch.confinement:
             start.variables |= job_environment.of_confinement(launch)
-        home = job_process.container_home(launch, self._id)
-        container = (launch.engine or "", engines.name(self._id, start), launch.account) if home else None
-        attempt = self._attempt = _CurrentAttempt(
-            launch, LogFiles(self._logs, start, self._attached), container
-        )
-
-        def journal() -> None:
-            self._write_results(strict=True)
-            self._journal.append(
-                Begun(start.key, now, start.grant, os.getpid(), container, home, start.grace_ms, launch.cpus)
-            )
-            attempt.journalled = True
-
+        logs = LogFiles(self._logs, start, self._attached)
+        attempt = self._attempt = _CurrentAttempt(launch, logs, self._id)
         try:
             if start.call:
-                self._calls.start(launch, now, journal)
+                self._calls.start(launch, attempt.started_at, self._journal_start)
             else:
-                self._spawn(attempt, now, journal)
+                self._spawn(attempt)
         except Exception as error:
-            if result := self._failed_to_start(attempt, now, error):
+            if result := self._failed_to_start(attempt, error):
                 self._ended(result)
 
-    def _spawn(self, attempt: _CurrentAttempt, now: int, journal: Callable[[], None]) -> None:
+    def _journal_start(self) -> None:
+        attempt = self._attempt
+        assert attempt
+        launch, start = attempt.launch, attempt.launch.start
+        self._journal.write(
+            Begun(
+                start.key,
+                attempt.started_at,
+                start.grant,
+                self._pid,
+                attempt.container,
+                attempt.container_home,
+                start.grace_ms,
+                launch.cpus,
+            )
+        )
+        attempt.journalled = True
+
+    def _spawn(self, attempt: _CurrentAttempt) -> None:
         start = attempt.launch.start
         self._calls.stop_interpreter()
         self._pipes.close()
@@ -364,12 +383,13 @@ class Keeper:
                 terminal = attempt.terminal.hand_over(stack)
             else:
                 output = self._pipes.open(process.account)
-            journal()
-            self._tree = ProcessTree(start, process.spawn(output, terminal, self._id, piped), now)
+            self._journal_start()
+            pid = process.spawn(output, terminal, self._id, piped)
+            self._tree = ProcessTree(start, pid, attempt.started_at)
             if output:
                 self._pipes.defer_stdout()
 
-    def _failed_to_start(self, attempt: _CurrentAttempt, now: int, error: Exception) -> Result | None:
+    def _failed_to_start(self, attempt: _CurrentAttempt, error: Exception) -> Result | None:
         """Cleans up after a failed start.
 
         An attempt that is in the journal needs a result, which is returned. Any other goes back to the
@@ -385,8 +405,8 @@ class Keeper:
         if attempt.journalled:
             if isinstance(error, OSError):
                 error = job_process.SpawnError(str(error.strerror))
-            outcome = Outcome(now, Reason.SPAWN, error.exit_code, error.detail)
-            return Result(attempt.key, now, outcome, machine_fault=machine_fault)
+            outcome = Outcome(attempt.started_at, Reason.SPAWN, error.exit_code, error.detail)
+            return Result(attempt.key, attempt.started_at, outcome, machine_fault=machine_fault)
         attempt.close_input()
         if attempt.logs.user_log:
             attempt.logs.user_log.close()
@@ -421,7 +441,7 @@ class Keeper:
                 result.outcome = replace(result.outcome, reason=Reason.MEMORY, detail=detail)
             engines.remove(*attempt.container)
             kill_all()  # A rootless podman may have left a process, which the next job must not own.
-            shutil.rmtree(job_process.container_home(attempt.launch, self._id) or "", ignore_errors=True)
+            shutil.rmtree(attempt.container_home or "", ignore_errors=True)
         attempt.close_input()
         self._store_output(readable=True, everything=True)
         if not self._calls.has_interpreter:
@@ -432,7 +452,7 @@ class Keeper:
         self._finish(attempt, result)
 
     def _finish(self, attempt: _CurrentAttempt, result: Result) -> None:
-        """Journals and sends the result, unless the attempt's output is still waiting for the disk."""
+        """Queues the result for the journal and the worker, unless output is still waiting for the disk."""
         if self._stall and attempt.may_wait:
             return
         result.outcome = attempt.logs.close(result.outcome, attempt.stopped)
@@ -440,20 +460,15 @@ class Keeper:
         self._attempt = None
         if self._stall:
             self._store_output(readable=False)
-        self._unwritten.append(result)
-        self._write_results()
+        encoded = self._journal.add(result)
         self._prefetch.drop_if_late(clock.now())
-        self._send(result)
+        if self._worker:
+            self._unsent.append(encoded)
 
-    def _write_results(self, strict: bool = False) -> None:
+    def _write_results(self) -> None:
         """Journals the results. One that a full disk refuses stays in memory, and keeps the keeper alive."""
-        try:
-            while self._unwritten:
-                self._journal.append(self._unwritten[0])
-                del self._unwritten[0]
-        except OSError:
-            if strict:
-                raise
+        with suppress(OSError):
+            self._journal.write()
 
     def _send(self, message: FromKeeper) -> None:
         if self._worker:
@@ -467,6 +482,8 @@ class Keeper:
 
     def _flush(self) -> None:
         assert self._worker
+        if self._journal.unwritten:
+            self._write_results()
         with suppress(OSError):
             self._worker.sendall(b"".join(self._unsent))
         self._unsent.clear()

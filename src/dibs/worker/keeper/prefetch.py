@@ -46,7 +46,7 @@ class PrefetchQueue:
         return self.waiting[0][0] + 1 if self.waiting else NEVER
 
     def drop_if_late(self, now: int) -> None:
-        if now >= self.late_at:
+        if self.waiting and now > self.waiting[0][0]:
             self.drop()
 
     def drop(self) -> None:

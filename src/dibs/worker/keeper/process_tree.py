@@ -151,7 +151,8 @@ class ProcessTree:
     def due_at(self) -> int:
         """When `advance` next has something to do, if no process ends first."""
         ending = self._term_at if self._kill_at == NEVER else self._kill_at
-        return min(self.sample_at, ending, *self._limit_times())
+        due_at = ending if ending < self.sample_at else self.sample_at
+        return due_at if self.limit_ms is None else min(due_at, *self._limit_times())
 
     def _limit_times(self) -> tuple[int, int]:
         """Returns the times at which the warning signal and the time limit are due."""

@@ -159,10 +159,9 @@ class FunctionCallRunner:
         self.tree, interpreter.sample_at = None, tree.sample_at
         if interpreter.launch.last_call:
             self.stop_interpreter()
-        outcome = Outcome(
-            *(clock.now(), Reason.EXIT if raised else None, int(raised), self._fault),
-            *(tree.peak_bytes or None, max(0, interpreter.cpu_ms - self._cpu_ms)),
-        )
+        reason, exit_code = (Reason.EXIT, 1) if raised else (None, 0)
+        cpu_ms = max(0, interpreter.cpu_ms - self._cpu_ms)
+        outcome = Outcome(clock.now(), reason, exit_code, self._fault, tree.peak_bytes or None, cpu_ms)
         return Result(tree.key, self._started_at, outcome, Pickled(reply))
 
     def _on_exit(self, interpreter: Interpreter, result: Result) -> Result:

@@ -9,7 +9,7 @@ import select
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import cache
 
 from msgspec import json
@@ -26,6 +26,7 @@ from dibs.worker.keeper.protocol import Launch, pickle_file_name
 from dibs.worker.users import accounts
 
 _BLOCK_BYTES = 65536
+_HEAD_BYTES = interpreter_main.ANSWER.size
 _HELPERS = ("dibs.model.jobs.exception_pickling", "dibs.worker.keeper.calls.script_globals")
 _LOADER = """
 import sys
@@ -90,7 +91,7 @@ class Interpreter:
         self._logs, self._attached, self._poll = logs, attached, poll
         self._setup: dict[str, object] | None = None
         self._calling = False
-        self._buffer = bytearray()
+        self._buffer = b""
         self._pipes = pipes
         self._socket, self._child_socket = socket.socketpair()
         self._socket.setblocking(False)
@@ -111,22 +112,28 @@ class Interpreter:
         self.launch, self._calling, call = launch, True, launch.start.call
         assert call
         self.calls += 1
-        about: dict[str, object] = {"executor": call.executor, "variables": launch.start.variables}
-        about["function"], about["arguments"] = call.function.digest, call.arguments.digest
+        about: dict[str, object] = {
+            "executor": call.executor,
+            "variables": launch.start.variables,
+            "function": call.function.digest,
+            "arguments": call.arguments.digest,
+        }
         initializer = b""
         if self._setup:
             about["setup"], self._setup = self._setup, None
             if call.initializer:
                 initializer, about["initializer"] = call.initializer.data, call.initializer.digest
-        parts = json.encode(about), call.function.data, call.arguments.data, initializer
-        self._send(b"".join((interpreter_main.CALL.pack(*map(len, parts)), *parts)))
+        text, function, arguments = json.encode(about), call.function.data, call.arguments.data
+        head = interpreter_main.CALL.pack(len(text), len(function), len(arguments), len(initializer))
+        self._send(head + text + function + arguments + initializer)
 
     def _send(self, data: bytes) -> None:
         """Sends without blocking. The socket has space for a call unless the last one was never read."""
-        with suppress(OSError):
-            if self._socket.send(data) == len(data):
-                return
-        self._hang_up()
+        try:
+            if self._socket.send(data) < len(data):
+                self._hang_up()
+        except OSError:
+            self._hang_up()
 
     def _hang_up(self) -> None:
         if not self.hung_up:
@@ -141,21 +148,20 @@ class Interpreter:
         """
         if self._socket.fileno() not in ready:
             return
-        data = b""
-        with suppress(OSError):
+        try:
             data = self._socket.recv(_BLOCK_BYTES)
-        buffer = self._buffer
-        buffer += data
-        while len(buffer) >= interpreter_main.ANSWER.size:
+        except OSError:
+            data = b""
+        self._buffer += data
+        while len(buffer := self._buffer) >= _HEAD_BYTES:
             kind, size, cpu_ms = interpreter_main.ANSWER.unpack_from(buffer)
             if size > INLINE_BYTES or not self._calling:
                 data = b""
                 break
-            if len(buffer) < (end := interpreter_main.ANSWER.size + size):
+            if len(buffer) < (end := _HEAD_BYTES + size):
                 break
-            body, self.cpu_ms = bytes(buffer[interpreter_main.ANSWER.size : end]), min(cpu_ms, 2**48)
-            del buffer[:end]
-            yield kind, body
+            self._buffer, self.cpu_ms = buffer[end:], min(cpu_ms, 2**48)
+            yield kind, buffer[_HEAD_BYTES:end]
         if not data:
             self._hang_up()
 

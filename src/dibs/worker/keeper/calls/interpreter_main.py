@@ -104,12 +104,10 @@ class CallContext:
             if name not in self._baseline:
                 del os.environb[name]
         before = self._variables
-        for text in before:
-            if text not in variables:
-                os.environ.pop(text, None)
-        for text, value in variables.items():
-            if self._changed or before.get(text) != value:
-                os.environ[text] = value
+        for text in before.keys() - variables.keys():
+            os.environ.pop(text, None)
+        for text, value in variables.items() if self._changed else variables.items() - before.items():
+            os.environ[text] = value
         self._changed, self._variables = set(), variables
         os.putenv, os.unsetenv = self._putenv, self._unsetenv  # `os.environ` calls these.
         os.umask(self._umask)
@@ -228,8 +226,10 @@ class CallServer:
             self._functions.clear()
             sys.path_importer_cache.clear()
         self._context.restore(executor, variables)
-        with suppress(OSError):
+        try:
             os.chdir(self._folder)
+        except OSError:
+            return
 
     def _call(self, function: bytes | str, arguments: bytes | str) -> tuple[int, bytes]:
         failure: str | None = "its initializer failed"
@@ -277,8 +277,10 @@ class CallServer:
 
     def _after_call(self) -> None:
         for stream in (sys.stdout, sys.stderr):
-            with suppress(Exception):
+            try:
                 stream.flush()
+            except Exception:
+                continue
         if os.getpid() != self._pid:  # The call forked, and this is the child.
             os._exit(0)
 
