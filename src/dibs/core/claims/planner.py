@@ -10,7 +10,7 @@ What it needs of the site's pools must be free on their timeline as well.
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -26,7 +26,7 @@ from dibs.core.queue.guarantees import Guarantees, PlannedBookings
 from dibs.core.queue.reclaimable import Reclaimable
 from dibs.core.queue.shares import Shares
 from dibs.core.workers.active_attempt import ActiveAttempt
-from dibs.core.workers.capacity import Capacity, exceeded, tightest, with_freed, within
+from dibs.core.workers.capacity import Capacity, exceeded, lacking, tightest, with_freed, within
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.gpu_access import Consider
 from dibs.core.workers.worker import CLOSING, WorkerState
@@ -89,6 +89,7 @@ class Planner:
         """The groups whose guarantees ruled out a place in the latest search."""
         self._planned = PlannedBookings()
         self._provisional = self._planned.bookings
+        self._pencilled: list[tuple[Calendar, Claim]] = []
         self._booked: dict[Share, Calendar] = {}
         """Users' and groups' bookings with the provisional ones, kept for as long as there are such."""
         self._pool_timelines: dict[tuple[int, ...], Timeline] = {}
@@ -101,6 +102,7 @@ class Planner:
         def add(booking: Claim) -> None:
             for place in self._claims.places_of(booking):
                 place.calendar.add(booking)
+                self._pencilled.append((place.calendar, booking))
             self._provisional.append(booking)
             for share in self._booked.keys() & self._limiting(booking):
                 self._booked[share].add(booking)
@@ -108,12 +110,25 @@ class Planner:
         try:
             yield add
         finally:
-            self._booked.clear()
-            self._planned.forget_accounts()
-            while self._provisional:
-                booking = self._provisional.pop()
-                for place in self._claims.places_of(booking):
-                    place.calendar.drop(booking)
+            self._take_off_calendars()
+            self._provisional.clear()
+            self._pencilled.clear()
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Takes the provisional bookings off their calendars during a block, in which the site may change."""
+        self._take_off_calendars()
+        try:
+            yield
+        finally:
+            for calendar, booking in self._pencilled:
+                calendar.add(booking)
+
+    def _take_off_calendars(self) -> None:
+        self._booked.clear()
+        self._planned.forget_accounts()
+        for calendar, booking in reversed(self._pencilled):
+            calendar.drop(booking)
 
     def find(
         self, request: Claim, asap: bool = False, preempt: bool = False, admin: bool = False
@@ -141,8 +156,11 @@ class Planner:
             return SlotSearch(cause=cause, over_limit=True)
         if before and (smaller := self._within(request, before)):
             return SlotSearch(smaller)
-        workers = (w for w in self._fleet.workers.values() if w.online and request.worker in (None, w.name))
-        candidates = [w for w in workers if request.kind is Kind.DOWNTIME or not w.machine.drained]
+        name, everyone = request.worker, self._fleet.workers
+        workers = everyone.values() if name is None else [everyone[name]] if name in everyone else []
+        candidates = [
+            w for w in workers if w.online and (request.kind is Kind.DOWNTIME or not w.machine.drained)
+        ]
         if not request.shape.needs_worker:
             candidates = [self._fleet.pools]
         if request.shape.prefer:
@@ -214,16 +232,23 @@ class Planner:
     def _places(self, request: Claim, worker: WorkerState) -> tuple[WorkerState, ...]:
         return self._fleet.places(worker, request.grant or request.shape.amounts)
 
+    def _end_of(self, request: Claim, ignored: Collection[int], run: ActiveAttempt) -> int:
+        """Returns the time from which the request may count on an attempt's capacity."""
+        if run.task_range.job == request.id:
+            return 0
+        if _gives_way(run, request) or run.task_range.job in ignored:
+            return min(run.ends_at, self._now + self._grace_ms(run))
+        return run.ends_at
+
+    def _too_busy(self, request: Claim, worker: WorkerState, ignored: Collection[int], before: int) -> bool:
+        """Whether attempts alone rule out every start before a time. This spares building a timeline."""
+        ended = [run.grant for run in worker.runs.values() if self._end_of(request, ignored, run) < before]
+        return bool(lacking(with_freed(worker.free, ended), request.shape.least))
+
     def _own_timeline(
         self, request: Claim, worker: WorkerState, ignored: Collection[int], until: int
     ) -> Timeline:
-        def end_of(run: ActiveAttempt) -> int:
-            if run.task_range.job == request.id:
-                return 0
-            if _gives_way(run, request) or run.task_range.job in ignored:
-                return min(run.ends_at, self._now + self._grace_ms(run))
-            return run.ends_at
-
+        end_of = partial(self._end_of, request, ignored)
         known = ignored or request.id in self._claims.live
         booked = worker.calendar.during(request.start, until) if known else ()
         without = {claim for claim in booked if claim.id == request.id or claim.id in ignored}
@@ -339,6 +364,8 @@ class Planner:
             for worker in candidates:
                 gone = ignored(worker)
                 before = best[0] if best else NEVER if asap else self._latest(request, worker, gone) + 1
+                if not request.grant and self._too_busy(request, worker, gone, before):
+                    continue
                 timeline = self._timeline(request, worker, gone, NEVER if asap else before + length_ms)
                 if request.grant:
                     if timeline.holds_until(

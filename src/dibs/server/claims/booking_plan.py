@@ -1,6 +1,7 @@
 """Plans a booking, a recurring booking, downtime or a booked workflow, and commits all of it or none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
@@ -24,6 +25,9 @@ from dibs.server.jobs import submit, validate
 from dibs.server.jobs.validate import ValidatedJob
 from dibs.system import clock
 
+Search = Generator[None, None, None]
+"""The work of filling a plan. It yields after each booking, where its caller may pause."""
+
 
 def refusal_hint(answer: SlotSearch, search_helps: bool) -> str:
     if answer.over_limit:
@@ -38,11 +42,14 @@ def refusal_hint(answer: SlotSearch, search_helps: bool) -> str:
 class Plan:
     """Finds slots for the bookings of one request, and then books them.
 
-    To book, create the plan and call `take` in the same step of the commit loop, so that nothing can change
-    between the check and the booking.
+    To book, create the plan, run its `Search` and call `take` in the same step of the commit loop, so that
+    nothing can change between the check and the booking. `paced_planning` does that.
     """
 
-    def __init__(self, commit_loop: CommitLoop, caller: Principal, when: When) -> None:
+    def __init__(
+        self, commit_loop: CommitLoop, caller: Principal, when: When, draft: "Plan | None" = None
+    ) -> None:
+        """`draft` is an earlier plan for the same request, whose slots are tried before any others."""
         self._commit_loop = commit_loop
         self._caller = caller
         self._when = when
@@ -56,10 +63,27 @@ class Plan:
         self._share_notes: list[str] = []
         self.bookings: list[Claim] = []
         self.displaced: list[int] = []
+        self._are_new = False
+        self._found: list[Claim] = []
+        """Every slot that was found, including those of a workflow that was then planned again."""
+        self._drafted: list[Claim] = draft._found if draft else []
+        self._since_draft_ms: int = self._now - draft._now if draft else 0
+        self.misses = 0
+        """The number of bookings for which the draft's slot would not do."""
 
-    def new(self, spec: BookingSpec, validated_jobs: dict[str, ValidatedJob]) -> "Plan":
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Lets the site change during a `Search`. The plan is then good only as a draft or for a check."""
+        with self._planner.suspended():
+            yield
+            for claim_id, booking in enumerate(
+                self.bookings * self._are_new, self._commit_loop.store.next_id()
+            ):
+                booking.id = claim_id  # Real claims may have taken the ids.
+
+    def new(self, spec: BookingSpec, validated_jobs: dict[str, ValidatedJob]) -> Search:
         """Plans new bookings. `validated_jobs` are the steps of the spec's workflow, if it has one."""
-        self._validated_jobs = validated_jobs
+        self._validated_jobs, self._are_new = validated_jobs, True
         self._search_helps &= spec.cron is None
         commit_loop, caller = self._commit_loop, self._caller
         validate.check_label(spec.name)
@@ -87,8 +111,8 @@ class Plan:
                 raise InvalidError("downtime takes a whole worker, so it has no needs")
             wanted.kind, wanted.shape = Kind.DOWNTIME, Shape(((CPU, 1),), worker=spec.downtime)
         if spec.workflow:
-            self._workflow(spec, wanted)
-            return self
+            yield from self._workflow(spec, wanted)
+            return
         with self._planner.pencil() as pencil:
             commit_loop.view.check_booking_needs(wanted)
             length_ms = self._times.length(spec, wanted.start)
@@ -103,9 +127,9 @@ class Plan:
             for start in starts:
                 if not self._add(replace(wanted, start=start, end=start + length_ms), spec.asap, pencil):
                     break
-        return self
+                yield
 
-    def _workflow(self, spec: BookingSpec, wanted: Claim) -> None:
+    def _workflow(self, spec: BookingSpec, wanted: Claim) -> Search:
         """Plans the steps, and one more booking for the site resources that are held across them.
 
         If those are not free for that long, the steps that use them are planned again from when they are.
@@ -120,7 +144,7 @@ class Plan:
         for tries_left in reversed(range(site_resources.MOST_REPLANS)):
             self.bookings = []
             with self._planner.pencil() as pencil:
-                self._steps(spec, wanted, dict.fromkeys(users, free_from), pencil)
+                yield from self._steps(spec, wanted, dict.fromkeys(users, free_from), pencil)
                 if self._refusal or not holds:
                     return
                 hold = site_resources.spanning(wanted, [one for one in self.bookings if one.name in users])
@@ -131,7 +155,7 @@ class Plan:
 
     def _steps(
         self, spec: BookingSpec, wanted: Claim, not_before: dict[str, int], pencil: Callable[[Claim], None]
-    ) -> None:
+    ) -> Search:
         """Plans each step in the earliest slot after its dependencies. Only the first has a set start."""
         ends: dict[str, int] = {}
         for step, validated in self._validated_jobs.items():
@@ -144,8 +168,9 @@ class Plan:
             if not self._add(slot, spec.asap or bool(ends), pencil):
                 return
             ends[step] = self.bookings[-1].end
+            yield
 
-    def move(self, booking: Claim) -> "Plan":
+    def move(self, booking: Claim) -> Search:
         start = self._times.moved(booking)
         # The booking's jobs may rely on the amount that was granted for a range such as `--cpu 2..8`.
         shape = settled(booking.shape, booking.grant)
@@ -153,9 +178,9 @@ class Plan:
             booking, shape=shape, worker=None, grant=(), start=start, end=start + booking.end - booking.start
         )
         self._find(wanted, self._when.asap)
-        return self
+        yield
 
-    def change(self, booking: Claim, change: BookingChange) -> "Plan":
+    def change(self, booking: Claim, change: BookingChange) -> Search:
         """Plans new edges or needs for a booking, and with `series` for the later ones of its series."""
         start, end = self._times.edges(booking, change)
         validate.check_label(change.name or None)
@@ -178,7 +203,7 @@ class Plan:
                 if change.name is not None:
                     self.bookings[-1].name = change.name or None
                 pencil(self.bookings[-1])
-        return self
+                yield
 
     def _resize(self, wanted: Claim, change: BookingChange) -> bool:
         """Finds a place for one changed booking. With the same needs, it keeps its worker and its GPUs."""
@@ -218,13 +243,36 @@ class Plan:
         return found
 
     def _find(self, wanted: Claim, asap: bool) -> bool:
-        answer = self._planner.find(wanted, asap, self._when.preempt, self._caller.admin)
+        if not (answer := self._as_drafted(wanted, asap)):
+            answer = self._planner.find(wanted, asap, self._when.preempt, self._caller.admin)
+            self.misses += 1
         if answer.booking is None:
             self._refusal = wanted, answer
             return False
         self.bookings.append(answer.booking)
+        self._found.append(answer.booking)
         self.displaced += [holder for holder in answer.displaced if holder not in self.displaced]
         return True
+
+    def _as_drafted(self, wanted: Claim, asap: bool) -> SlotSearch | None:
+        """Tries the draft's slot, which has moved along with the clock if it was counted from the present.
+
+        A booking that is alone can afford a new search, and so gets the slot that is best now.
+        """
+        if len(self._found) >= len(self._drafted) or len(self._drafted) == 1:
+            return None
+        drafted, length_ms = self._drafted[len(self._found)], wanted.end - wanted.start
+        starts = (drafted.start, drafted.start + self._since_draft_ms) if asap else (wanted.start,)
+        for start in dict.fromkeys(max(start, wanted.start) for start in starts):
+            there = replace(
+                wanted, worker=wanted.worker or drafted.worker, start=start, end=start + length_ms
+            )
+            with suppress(NotAllowedError):  # It may not displace what is there now.
+                if (
+                    answer := self._planner.find(there, False, self._when.preempt, self._caller.admin)
+                ).booking:
+                    return answer
+        return None
 
     def availability(self) -> Availability:
         named = self._commit_loop.view.name_holders
@@ -284,11 +332,15 @@ class Plan:
         )
         return f"it displaces {view.name_holders(self.displaced)}{lost}"
 
+    def check_available(self) -> None:
+        if self._refusal:
+            found = self.availability()
+            raise BusyError(f"unavailable: {found.warnings[0]}", found.hint)
+
     def take(self) -> tuple[Availability, dict[str, int]]:
         """Books the slots or raises BusyError. Returns the slots, and the ids of a workflow's jobs."""
+        self.check_available()
         found, commit_loop = self.availability(), self._commit_loop
-        if not found.available:
-            raise BusyError(f"unavailable: {found.warnings[0]}", found.hint)
         for booking in self.bookings if len(self.bookings) > 1 else ():
             booking.series = booking.series or self.bookings[0].id
         commit_loop.now = self._now

@@ -18,8 +18,8 @@ from dibs.model.states import Kind
 from dibs.model.text.timestamps import rfc3339
 from dibs.server.api import auth, ids, streams
 from dibs.server.audit.claims import audit_claims, end_claims
-from dibs.server.claims import views
-from dibs.server.claims.booking_plan import Plan
+from dibs.server.claims import paced_planning, views
+from dibs.server.claims.booking_plan import Plan, Search
 from dibs.server.claims.booking_times import Times, remember_firings
 from dibs.server.claims.schemas import (
     Availability,
@@ -59,11 +59,14 @@ async def _views(context: RequestContext, bookings: Iterable[Claim]) -> list[Boo
     return [views.bookings(context, [booking])[0] async for booking in paced(bookings)]
 
 
-def _check(
+async def _check(
     context: RequestContext, spec: BookingSpec, validated_jobs: dict[str, ValidatedJob], peers: list[str]
 ) -> Availability:
-    plan = MultiSitePlan(context, spec) if peers else Plan(context.commit_loop, context.caller, spec)
-    return plan.new(spec, validated_jobs).availability()
+    if peers:
+        return MultiSitePlan(context, spec).new(spec, validated_jobs).availability()
+    return (
+        await paced_planning.draft(context, spec, lambda plan: plan.new(spec, validated_jobs))
+    ).availability()
 
 
 async def _prepare(context: RequestContext, spec: BookingSpec) -> tuple[dict[str, ValidatedJob], list[str]]:
@@ -95,16 +98,15 @@ def _multi_site_response(
     )
 
 
-async def _book(context: RequestContext, verb: str, when: When, fill: Callable[[Plan], Plan]) -> Booked:
-    def step() -> tuple[Plan, Availability, dict[str, int]]:
-        plan = fill(Plan(context.commit_loop, context.caller, when))
+async def _book(context: RequestContext, verb: str, when: When, search: Callable[[Plan], Search]) -> Booked:
+    def take(plan: Plan) -> tuple[Plan, Availability, dict[str, int]]:
         holders = context.commit_loop.view.name_holders(plan.displaced)
         found, jobs = plan.take()
         displaced = plan.displaced and f"it displaces {holders}"
         audit_claims(context.commit_loop, context.caller.user, verb, plan.bookings, displaced or None)
         return plan, found, jobs
 
-    plan, found, jobs = await context.commit_loop.transact(step)
+    plan, found, jobs = await paced_planning.commit(context, when, search, take)
     bookings = await _views(context, (_booking(context, str(booking.id)) for booking in plan.bookings))
     return Booked(bookings, found.displaces, found.warnings, {step: str(job) for step, job in jobs.items()})
 
@@ -115,7 +117,7 @@ async def check(context: RequestContext, data: BookingSpec) -> Availability:
 
     Nothing is stored.
     """
-    return _check(context, data, *await _prepare(context, data))
+    return await _check(context, data, *await _prepare(context, data))
 
 
 @post("/bookings/watch", status_code=200, media_type=streams.LINES)
@@ -127,13 +129,13 @@ async def watch_booking(context: RequestContext, data: BookingSpec) -> Stream:
     """
     watchers = context.commit_loop.watchers
     validated_jobs, peers = await _prepare(context, data)
-    _check(context, data, validated_jobs, peers)
+    await _check(context, data, validated_jobs, peers)
 
     async def lines() -> AsyncIterator[bytes]:
         last_sent = None
         with watchers.watch([TIMELINE]) as watch, context.leader.peers.watched(peers):
             while not watchers.closing:
-                answer = _check(context, data, validated_jobs, peers)
+                answer = await _check(context, data, validated_jobs, peers)
                 # A slot that merely moves along with the clock is the same answer.
                 fixed = (
                     data.asap and answer.start and answer.start > rfc3339(Times(data, clock.now()).start())
@@ -248,7 +250,8 @@ async def check_change(context: RequestContext, id: str, data: BookingChange) ->
     """
     if (booking := _own_booking(context, id)).joint:
         return Availability(available=None, warnings=["only the other sites can say, once they are asked"])
-    return Plan(context.commit_loop, context.caller, _when(data)).change(booking, data).availability()
+    plan = await paced_planning.draft(context, _when(data), lambda plan: plan.change(booking, data))
+    return plan.availability()
 
 
 @post("/bookings/{id:str}/cancel", status_code=200)

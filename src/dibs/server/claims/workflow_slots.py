@@ -1,5 +1,6 @@
 """Works out how much capacity a step of a booked workflow needs, and for how long."""
 
+from bisect import bisect_left
 from collections.abc import Container
 
 from msgspec.structs import replace
@@ -64,12 +65,13 @@ def _parallel_shape(
     """Returns a shape for as many tasks as one worker and the quota can run at once, and that number."""
     if shape.most or shape.varies or shape.gpu % WHOLE or shape.device:
         return shape, 1
-    for count in range(
-        min(validated.size, validated.scheduling.max_running or validated.size, _MAX_PARALLEL), 1, -1
-    ):
-        several = replace(
-            shape, amounts=tuple((n, a * count) for n, a in shape.amounts), gpu=shape.gpu * count
-        )
-        if view.within_quota(user, several) and view.could_hold(several):
-            return several, count
-    return shape, 1
+
+    def times(count: int) -> Shape:
+        return replace(shape, amounts=tuple((n, a * count) for n, a in shape.amounts), gpu=shape.gpu * count)
+
+    def too_many(count: int) -> bool:
+        return not (view.within_quota(user, several := times(count)) and view.could_hold(several))
+
+    most = min(validated.size, validated.scheduling.max_running or validated.size, _MAX_PARALLEL)
+    count = 1 + bisect_left(range(2, most + 1), True, key=too_many)
+    return times(count) if count > 1 else shape, count
