@@ -43,7 +43,8 @@ def million_jobs():
                 steps = {
                     f"s{n}": {"command": ["echo", f"sample-{n}"]} for n in range(first, first + AT_A_TIME)
                 }
-                connection.call(requests.submit_workflow({"steps": steps, "environment": ENVIRONMENT}))
+                request = requests.submit_workflow({"steps": steps, "environment": ENVIRONMENT})
+                assert len(set(connection.call(request)["jobs"].ids().values())) == AT_A_TIME
 
         def cpu_s():
             return sum(_server().cpu_times()[:2]), time.process_time()

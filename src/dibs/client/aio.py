@@ -98,7 +98,7 @@ class AsyncClient:
 
     async def submit_file(self, path: Path, **options: Unpack[JobOptions]) -> dict[str, "AsyncJob"]:
         answer = await _submit(self._connection, await asyncio.to_thread(handles.submit_file, path, options))
-        return {step: AsyncJob(self._connection, info) for step, info in answer["jobs"].items()}
+        return {step: AsyncJob(self._connection, info) for step, info in answer["jobs"].in_full().items()}
 
     async def job(self, id: JobRef) -> "AsyncJob":
         return AsyncJob(self._connection, await self._connection.call(requests.show(ids(id)[0])))

@@ -72,7 +72,7 @@ class Client:
     def submit_file(self, path: Path, **options: Unpack[JobOptions]) -> dict[str, "Job"]:
         """Queues all the steps of a job file, or none of them. Returns the jobs by step name."""
         answer = _submit(self._connection, handles.submit_file(path, options))
-        return {step: Job(self._connection, info) for step, info in answer["jobs"].items()}
+        return {step: Job(self._connection, info) for step, info in answer["jobs"].in_full().items()}
 
     def job(self, id: JobRef) -> "Job":
         """Looks up a job by its id, or one task by an id such as `12.7`."""

@@ -47,6 +47,9 @@ SAMPLES = {name: [{}] for name in DICTS} | {
 
 
 def answer_type(function):
+    """Returns the type of the answer as the server sends it."""
+    if function is requests.submit_workflow:
+        return get_type_hints(function({}).expand, localns={"answers": answers})["answer"]
     returned = get_type_hints(function, localns={"answers": answers})["return"]
     return get_args(returned)[0] if get_origin(returned) is ApiRequest else None
 

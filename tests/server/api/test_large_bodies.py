@@ -16,7 +16,7 @@ def decode(text):
     """Returns the value, and how often another task had a turn meanwhile."""
 
     async def run():
-        task, turns = asyncio.create_task(large_bodies.decode(memoryview(text.encode()))), 0
+        task, turns = asyncio.create_task(large_bodies.PacedRequest.decode(memoryview(text.encode()))), 0
         while not task.done():
             await asyncio.sleep(0)
             turns += 1

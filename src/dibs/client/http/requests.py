@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
 
-from dibs.client.garbage import collection_paused
+from dibs.client.http.submitted_jobs import Submitted, SubmittedJobs
 from dibs.model import limits
 from dibs.model.errors import InvalidError
 from dibs.model.jobs.ids import parse_id
@@ -125,30 +125,12 @@ def submit(spec: Json) -> ApiRequest[answers.JobJson]:
     return ApiRequest("POST", "/jobs", body=spec)
 
 
-def submit_workflow(workflow: Json) -> ApiRequest[answers.SubmittedJson]:
-    def expand(answer: Json) -> Json:
-        if similar := answer.pop("similar", None):
-            with collection_paused():
-                jobs = answer["jobs"] | _in_full(similar, answer["jobs"])
-            answer["jobs"] = {step: jobs[step] for step in workflow["steps"]}
-        return answer
+def submit_workflow(workflow: Json) -> ApiRequest[Submitted]:
+    def expand(answer: answers.SubmittedJson) -> Submitted:
+        jobs = SubmittedJobs(workflow["steps"], answer["jobs"], answer.get("similar", {}))
+        return {"jobs": jobs, "notes": answer["notes"]}
 
     return ApiRequest("POST", "/workflows", {"compact": "true"}, workflow, expand=expand)
-
-
-def _in_full(similar: Mapping[str, Json], jobs: Mapping[str, Json]) -> dict[str, Json]:
-    """Gives each job the fields of the job that it is like. No two jobs share a list or a dict."""
-    nested = {
-        like: [(name, value.copy) for name, value in jobs[like].items() if isinstance(value, list | dict)]
-        for like in {own["like"] for own in similar.values()}
-    }
-    full = {}
-    for step, own in similar.items():
-        job = full[step] = jobs[like := own.pop("like")].copy()
-        for name, copy in nested[like]:
-            job[name] = copy()
-        job.update(own)
-    return full
 
 
 def preview(workflow: Json) -> ApiRequest[list[answers.PreviewJson]]:

@@ -19,7 +19,7 @@ class Keepalives:
         """No deadline is earlier than this. An executor has many jobs, so they are searched only then."""
 
     def watch(self, job: JobRecord) -> None:
-        if job.task_ranges and (timeout_ms := job.task_ranges[0].spec.keepalive_ms):
+        if (task_ranges := job.task_ranges) and (timeout_ms := task_ranges[0].spec.keepalive_ms):
             self._timeouts[job.id] = timeout_ms
             self.renew(job.id)
         elif job.id in self._timeouts:

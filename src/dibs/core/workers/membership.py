@@ -52,7 +52,7 @@ class Membership:
         self._lost = {worker: None for worker in self._fleet.workers.values() if worker.lost}
 
     def watch(self, job: JobRecord) -> None:
-        if job.task_ranges and job.task_ranges[0].spec.each_worker:
+        if (task_ranges := job.task_ranges) and task_ranges[0].spec.each_worker:
             self._spread[job.id] = None
             self._fleet.per_worker_services = {one.id: one for one in self._spread_jobs() if _is_service(one)}
 

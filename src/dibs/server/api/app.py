@@ -18,7 +18,6 @@ from dibs.model.text.validation import in_plain_words
 from dibs.server.admin import config_routes, quota_routes, token_routes, user_routes
 from dibs.server.admin import routes as admin_routes
 from dibs.server.api import auth
-from dibs.server.api.large_bodies import PacedRequest
 from dibs.server.audit import routes as audit_routes
 from dibs.server.claims import booking_routes, lease_routes
 from dibs.server.files import routes as file_routes
@@ -27,6 +26,7 @@ from dibs.server.history import routes as history_routes
 from dibs.server.jobs import function_routes, interactive_routes
 from dibs.server.jobs import routes as job_routes
 from dibs.server.jobs.bulk import task_listing
+from dibs.server.jobs.bulk.large_specs import RequestWithJobs
 from dibs.server.logs import routes as log_routes
 from dibs.server.monitoring import routes as monitoring_routes
 from dibs.server.notify import routes as notify_routes
@@ -128,7 +128,7 @@ def create(process: ServerProcess) -> auth.AuthMiddleware:
         dependencies={"context": Provide(_context, sync_to_thread=False)},
         guards=[auth.check_role],
         exception_handlers={Exception: _error_response},
-        request_class=PacedRequest,
+        request_class=RequestWithJobs,
         request_max_body_size=limits.REQUEST_BYTES,
         logging_config=None,
         openapi_config=OpenAPIConfig(

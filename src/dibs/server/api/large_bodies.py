@@ -10,17 +10,13 @@ from typing import Any
 
 from litestar import Request
 from litestar.exceptions import SerializationException
-from msgspec import DecodeError, Raw, ValidationError, convert, json
-from msgspec.structs import replace
+from msgspec import DecodeError, Raw, json
 
-from dibs.model.jobs.spec import JobSpec
-from dibs.server.engine.pacing import paced, split
+from dibs.server.engine.pacing import paced
 
 PIECE_BYTES = 2**20
 _DEEPEST_LIST = 4
 """The lines of a step in a booked workflow are inside this many objects. Anything deeper is decoded whole."""
-_ITEM_TYPES = {"each_line": list[str], "each_row": list[list[str]]}
-_ITEMS_AT_A_TIME = 2000
 _OBJECT, _ROWS, _LIST = re.compile(rb"\s*\{"), re.compile(rb"\s*\[\s*\["), re.compile(rb"\s*\[")
 _BETWEEN_LINES = re.compile(rb'"\s*(,)\s*"')
 _BETWEEN_ROWS = re.compile(rb'"\s*\]\s*(,)\s*\[\s*"')
@@ -33,40 +29,27 @@ class PacedRequest(Request[Any, Any, Any]):
         if len(body := await self.body()) <= PIECE_BYTES:
             return await super().json()
         try:
-            return await decode(memoryview(body))
+            return await self.decode(memoryview(body))
         except DecodeError as error:
             raise SerializationException(str(error)) from error
 
+    @classmethod
+    async def decode(cls, text: memoryview, depth: int = 0) -> Any:
+        """Does what `json.decode` does, and passes each large object through `convert_object`."""
+        if len(text) > PIECE_BYTES and depth <= _DEEPEST_LIST:
+            await asyncio.sleep(0)
+            if _OBJECT.match(text):
+                members = paced(json.decode(text, type=dict[str, Raw]).items())
+                fields = {name: await cls.decode(memoryview(raw), depth + 1) async for name, raw in members}
+                return await cls.convert_object(fields)
+            if opening := _LIST.match(text):
+                return await _items(text, opening.end())
+        return json.decode(text)
 
-async def decode(text: memoryview, depth: int = 0) -> Any:
-    """Does what `json.decode` does, except that a large job with lines or rows becomes a `JobSpec`."""
-    if len(text) > PIECE_BYTES and depth <= _DEEPEST_LIST:
-        await asyncio.sleep(0)
-        if _OBJECT.match(text):
-            members = json.decode(text, type=dict[str, Raw]).items()
-            fields = {name: await decode(memoryview(raw), depth + 1) async for name, raw in paced(members)}
-            return await _as_job(fields) or fields
-        if opening := _LIST.match(text):
-            return await _items(text, opening.end())
-    return json.decode(text)
-
-
-async def _as_job(fields: dict[str, Any]) -> JobSpec | None:
-    """Checks the types of a job's lines and rows in pieces. The framework would copy them all in one call.
-
-    The result is None for anything else, and for a job with a mistake, which the framework then names.
-    """
-    items = {name: fields[name] for name in _ITEM_TYPES if isinstance(fields.get(name), list)}
-    if not items:
-        return None
-    try:
-        spec = convert(fields | {name: [] for name in items}, JobSpec, strict=False)
-        for name, values in items.items():
-            async for piece in paced(split(values, _ITEMS_AT_A_TIME)):
-                convert(piece, _ITEM_TYPES[name])
-    except ValidationError:
-        return None
-    return replace(spec, **items)
+    @staticmethod
+    async def convert_object(fields: dict[str, Any]) -> object:
+        """A subclass may give a large object its type here, where that work can be paced too."""
+        return fields
 
 
 async def _items(text: memoryview, first: int) -> list[Any]:

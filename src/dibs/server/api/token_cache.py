@@ -26,8 +26,8 @@ class TokenCache:
         """The users whom the database records as having connected as local users."""
         self.revoked_users: set[str] = set()
         self.on_change: list[Callable[[], None]] = []
-        self._found: dict[str, Token] = {}
-        """What `find` has answered since the tokens last changed."""
+        self._found: dict[bytes, Token] = {}
+        """What `find` has answered since the tokens last changed, by the digest of the text."""
 
     def replace(self, tokens: Iterable[Token]) -> None:
         self.tokens, self.workers = {}, {}
@@ -55,8 +55,8 @@ class TokenCache:
             callback()
 
     def find(self, text: str) -> Token | None:
-        if text in self._found:
-            return self._found[text]
+        if (key := digest(text.encode(errors="surrogatepass"))) in self._found:
+            return self._found[key]
         try:
             secret = parse_token(text).secret
         except InvalidError:
@@ -66,7 +66,7 @@ class TokenCache:
             return None
         if len(self._found) > len(self.tokens):  # A token has many spellings.
             self._found.clear()
-        self._found[text] = token
+        self._found[key] = token
         return token
 
     def holds(self, token: Token) -> bool:

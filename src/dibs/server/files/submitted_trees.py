@@ -22,12 +22,12 @@ async def read_trees(
     """Reads each job's trees, notes their files in the `ValidatedJob`, and returns all the digests."""
     all_digests: list[str] = []
     for validated in validated_jobs:
-        spec, entries = validated.spec, list[Entry]()
+        spec = validated.spec
         if spec.snapshot and spec.snapshot_tree is None:
             raise InvalidError("snapshot needs a snapshot_tree, sent beforehand")
-        roots = [tree for tree in (spec.snapshot_tree, spec.input_tree) if tree]
-        if not roots:
+        if not (spec.snapshot_tree or spec.input_tree):
             continue
+        roots, entries = [tree for tree in (spec.snapshot_tree, spec.input_tree) if tree], list[Entry]()
         if len(commit_loop.store.files.sizes(roots, user)) < len(set(roots)):
             raise InvalidError("some of its files are not in the file store", "submit it again")
         for tree in roots:

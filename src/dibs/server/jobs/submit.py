@@ -102,6 +102,8 @@ def _checked_steps(
 
 def _in_order(checked: dict[str, ValidatedJob]) -> dict[str, ValidatedJob]:
     """Puts each step after its dependencies, or raises InvalidError if they form a cycle."""
+    if not any(job.after for job in checked.values()):
+        return checked
     graph: dict[str, list[str]] = {}
     in_order = True
     for step, job in checked.items():

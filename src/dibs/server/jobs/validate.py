@@ -5,6 +5,7 @@ import re
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from hashlib import sha256
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct, json, to_builtins
@@ -61,6 +62,7 @@ _NOT_WITH_PIPE = (
     "mem_up_to",
 )
 _AFTER = tuple(After)
+_dependency_lists = attrgetter(*(kind.value for kind in _AFTER))
 _CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _OF_TRACE = (trace_context.PARENT, trace_context.STATE)
 
@@ -138,8 +140,8 @@ def validated(
 
 def check_own_words(spec: JobSpec) -> None:
     """Checks the name, the key and the command, in which similar steps of a job file differ."""
-    for field in ("name", "key"):
-        if (label := getattr(spec, field)) is not None:
+    for field, label in (("name", spec.name), ("key", spec.key)):
+        if label is not None:
             with error_context(flag(field)):
                 check_label(label)
     if not spec.command or not spec.command[0].strip():
@@ -152,9 +154,9 @@ def name_of(spec: JobSpec, step: str) -> str:
 
 
 def dependencies(spec: JobSpec) -> list[tuple[After, str]]:
-    after = [
-        (kind, name) for kind in _AFTER if (names := getattr(spec, kind)) for name in dict.fromkeys(names)
-    ]
+    if not any(given := _dependency_lists(spec)):
+        return []
+    after = [(kind, name) for kind, names in zip(_AFTER, given, strict=True) for name in dict.fromkeys(names)]
     if len(after) > limits.DEPENDENCIES:
         raise InvalidError(f"more than {limits.DEPENDENCIES:,} dependencies", "depend on an array instead")
     return after
@@ -505,5 +507,6 @@ def _check_text(what: str, words: list[str]) -> None:
     text = "\n".join(words)
     if len(text) > limits.COMMAND_BYTES:
         raise InvalidError(f"{what} is larger than {limits.COMMAND_BYTES >> 20} MiB")
-    with error_context(what):
-        check_packed(text)
+    if "\0" in text:
+        with error_context(what):
+            check_packed(text)

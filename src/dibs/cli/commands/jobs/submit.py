@@ -21,6 +21,7 @@ from dibs.client.command_line import discard_stdout
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
 from dibs.client.http.requests import Json
+from dibs.client.http.submitted_jobs import SubmittedJobs
 from dibs.model.errors import DibsError, InvalidError
 from dibs.model.text.escaping import unpack
 
@@ -87,12 +88,12 @@ def submit(
     return 0
 
 
-def _print_jobs(jobs: dict[str, JobJson], as_json: bool, as_steps: bool = False) -> None:
+def _print_jobs(jobs: SubmittedJobs, as_json: bool, as_steps: bool = False) -> None:
     if as_json:
-        output.as_json(jobs if as_steps else jobs[""])
+        output.as_json(jobs.in_full() if as_steps else jobs[""])
         return
-    for step, submitted in jobs.items():
-        output.say(f"{submitted['id']}  {step}" if step and sys.stdout.isatty() else submitted["id"])
+    for step, job_id in jobs.ids().items():
+        output.say(f"{job_id}  {step}" if step and sys.stdout.isatty() else job_id)
 
 
 def _submit_script(
@@ -131,7 +132,7 @@ def check_stdin(job: dict[str, Any]) -> None:
         )
 
 
-def _send(connection: Connection, workflow: Json) -> dict[str, JobJson]:
+def _send(connection: Connection, workflow: Json) -> SubmittedJobs:
     answer = transfers.submit(connection, requests.submit_workflow(workflow))
     for note in answer["notes"]:
         output.note(f"note: {note}")

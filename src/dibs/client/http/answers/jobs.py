@@ -297,7 +297,7 @@ class SubmittedJson(TypedDict):
     jobs: dict[str, JobJson]
     notes: list[str]
     similar: NotRequired[dict[str, SimilarJobJson]]
-    """The request moves these into `jobs` before its caller sees the answer."""
+    """`SubmittedJobs` fills these in."""
 
 
 class PreviewJson(TypedDict):

@@ -51,10 +51,14 @@ class NewJobs(Struct, tag=True):
         for record, one in new:
             spec = one.spec
             job = NewJob(
-                *(record.id, one.name, one.program),
+                record.id,
+                one.name,
+                one.program,
                 specs.setdefault(one.scheduling, len(specs)),
                 environments.setdefault(one.environment, len(environments)),
-                *(one.size, spec.hold, record.after),
+                one.size,
+                spec.hold,
+                record.after,
                 list(filter(None, (spec.input_tree, spec.snapshot_tree))) if one.digests else (),
                 spec.webhook,
                 None if spec.key is None else (spec.key, one.digest()),
