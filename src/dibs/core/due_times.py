@@ -24,7 +24,8 @@ class DueTimes(Generic[K]):
     def set(self, key: K, due: int) -> None:
         """Replaces the key's time. NEVER removes the key."""
         if due >= NEVER:
-            self._entries.pop(key, None)
+            if self._entries.pop(key, None) is None:
+                return
         elif key not in self._entries or self._entries[key][0] != due:
             entry = self._entries[key] = due, next(self._serials), key
             heappush(self._heap, entry)

@@ -31,6 +31,9 @@ Grow = Callable[[SchedulingSpec], SchedulingSpec | str]
 def apply_retry_policy(
     tasks: Tasks, task_range: TaskRange, outcome: Outcome, ran_ms: int, now: int, grow: Grow
 ) -> None:
+    if not (outcome.reason or task_range.spec.recurs):
+        tasks.finish(task_range, State.SUCCEEDED, outcome)
+        return
     if outcome.reason and wants_another_attempt(task_range.spec, outcome):
         if outcome.reason is Reason.MEMORY:
             refusal = _retry_with_more_memory(tasks, task_range, grow)
@@ -61,7 +64,7 @@ def apply_retry_policy(
             tasks.amend(task_range, replace(spec, requeues=0, short_runs=0))
         tasks.postpone(task_range, next_firing(spec.cron, spec.timezone, now))
     else:
-        tasks.finish(task_range, State.FAILED if reason else State.SUCCEEDED, outcome)
+        tasks.finish(task_range, State.FAILED, outcome)
 
 
 def wants_another_attempt(spec: SchedulingSpec, outcome: Outcome) -> bool:

@@ -8,7 +8,6 @@ state passes through here, which keeps the queue, the counts and the timers corr
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict, deque
 from collections.abc import Container, Iterable, Iterator, Sequence
-from copy import copy
 from heapq import heapify, heappop, heappush
 from operator import attrgetter
 
@@ -25,6 +24,8 @@ from dibs.model.text.units import MINUTE, format_duration
 
 _end = attrgetter("end")
 _BACKLOG = (State.WAITING, State.QUEUED)
+_COUNTS = {state: (state.value, int(state in _BACKLOG)) for state in State}
+"""For each state, the field of `JobRecord` that counts it, and whether the state is part of the backlog."""
 LONGEST_BACK_OFF_MS = MINUTE
 
 
@@ -172,15 +173,14 @@ class Tasks:
         return self._split(head, head.first + 1)
 
     def _split(self, task_range: TaskRange, position: int) -> TaskRange:
-        front = copy(task_range)
-        front.end = task_range.first = position
-        front.in_lane = False
+        front = replace(task_range, end=position, in_lane=False)
+        task_range.first = position
         if task_range.in_lane:
-            self.queue_of(task_range.spec).shrank(task_range, front.size)
-        job = self.jobs[task_range.job]
+            self.queue_of(task_range.spec).shrank(task_range, position - front.first)
+        job, changes = self.jobs[task_range.job], self._context.changes
         job.insert(bisect_left(job.task_ranges, position, key=_end), front)
-        self.touch(task_range)
-        self.touch(front)
+        changes.jobs[job.id] = job
+        changes.task_ranges[job.id, task_range.end], changes.task_ranges[job.id, position] = task_range, front
         return front
 
     def settle(self, task_range: TaskRange, since: int | None = None) -> None:
@@ -286,10 +286,11 @@ class Tasks:
         if task_range.in_lane:
             self.queue_of(task_range.spec).remove(task_range)
         size = task_range.end - task_range.first
-        setattr(job, old, getattr(job, old) - size)
-        setattr(job, state, getattr(job, state) + size)
+        (left, was_backlog), (entered, is_backlog) = _COUNTS[old], _COUNTS[state]
+        setattr(job, left, getattr(job, left) - size)
+        setattr(job, entered, getattr(job, entered) + size)
         task_range.state = state
-        if step := (state in _BACKLOG) - (old in _BACKLOG):
+        if step := is_backlog - was_backlog:
             self._count_backlog(task_range.spec, step * size)
         if executor := task_range.spec.executor:
             self._running_calls[executor] += (state is State.RUNNING) - (old is State.RUNNING)

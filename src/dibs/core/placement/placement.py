@@ -20,6 +20,7 @@ only at the few best lanes, at the workers in `Fleet.placement_dirty` and at the
 """
 
 from collections.abc import Iterable
+from operator import attrgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -59,6 +60,7 @@ _MOST_PASSED_OVER = 64
 """The walk ends after this many blocked lanes got no earmark because earlier lanes had all their workers."""
 _KEPT_MS = SECOND
 """For how long a large fleet may keep its earmarks without a walk, although the ranking changes."""
+_tasks_of = attrgetter("heap")
 
 
 class _Spot(Struct):
@@ -135,14 +137,13 @@ class Placement:
 
     def drop_stale_earmarks(self) -> None:
         """Decides again if a lane with an earmark has emptied, since no earmark may outlive its lane."""
-        for lane in self._by_lane:
-            if not lane.heap:
-                self.decide()
-                return
+        if not all(map(_tasks_of, self._by_lane)):
+            self.decide()
 
     def _review(self) -> None:
-        self._guarantees.review()
-        self._quotas.review()
+        if self._quotas.may_hold_back:
+            self._guarantees.review()
+            self._quotas.review()
 
     def _prepare_to_start(self) -> None:
         self._review()
@@ -158,13 +159,16 @@ class Placement:
         """
         if self._quotas.may_hold_back or self._fleet.preemptible:
             return False
-        if not (gathering := [worker for worker in self._earmarks if worker.free[CPU] > 0]):
+        for worker in self._earmarks:
+            if worker.free[CPU] > 0:
+                break
+        else:
             return True
         due = self._renewed_at + _KEPT_MS
         if due <= self._context.now or len(self._fleet.workers) <= FEW:
             return False
         for lane in self._queue.untried_lanes:
-            if any(worker.fit(lane.spec.shape, worker.free) for worker in gathering):
+            if any(worker.fit(lane.spec.shape, worker.free) for worker in self._earmarks):
                 return False
         self.walk_due = due
         return True
@@ -364,10 +368,10 @@ class Placement:
         fleet, untried_lanes = self._fleet, self._queue.untried_lanes
         if self._fill_changed_workers():
             return True
-        for lane in self._quotas.released():
+        for lane in self._quotas.released() if self._quotas.enabled else ():
             if self._try_start(lane, fleet.with_capacity(lane.spec.shape), self._earmarks):
                 return True
-        for lane in sorted(untried_lanes, key=self._ranking.approximate_rank):
+        for lane in sorted(untried_lanes, key=self._ranking.approximate_rank) if untried_lanes else ():
             if self._try_start(lane, fleet.with_capacity(lane.spec.shape), self._earmarks):
                 return True
             del untried_lanes[lane]
@@ -425,7 +429,7 @@ class Placement:
         if spec.max_running and self._tasks.capped(lane.head):
             self._tasks.park(lane)
             return True
-        caps, lasting = self._quotas.node_caps(lane)
+        caps, lasting = self._quotas.node_caps(lane) if self._quotas.may_hold_back else (None, None)
         if caps and self._quotas.exceeded_by(lane):
             return False
         if spec.nodes > 1:

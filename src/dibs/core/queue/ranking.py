@@ -236,9 +236,9 @@ class Ranking:
             return _merged(table, _parts(table, rows, table.predicted_ms(rows), now), shape_filter, now)
         parts = []
         for row in rows.tolist():
-            first = table.groups[row].lanes[0]
-            predicted_ms = self.predicted_ms(first)
-            parts.append(((first.age[0] - now) / predicted_ms, row, predicted_ms))
+            group = table.groups[row]
+            predicted_ms = self._shares[group.spec.user].predicted_ms(group.spec)
+            parts.append(((group.lanes[0].age[0] - now) / predicted_ms, row, predicted_ms))
         parts.sort()
         return _merged(table, parts, shape_filter, now)
 

@@ -6,17 +6,21 @@ against. The member's *top* share is that group's, or the user's own if there is
 
 from array import array
 from collections.abc import Iterable
+from math import exp
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dibs.core.queue.fair_share import ADVANCE_MS, DECAY_MS, Share
+from dibs.model.text.units import DAY
 
 Floats = NDArray[np.float64]
 Indexes = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
-_FIGURES = 6
+_FIGURES = 5
+_EPOCH_MS = 100 * DAY
+"""Gaps are kept as of the last multiple of this, so that one factor decays them all and none overflows."""
 
 
 class UsageTable:
@@ -26,11 +30,13 @@ class UsageTable:
         self.stale: dict[Share, None] = {}
         self.slots: dict[Share, int] = {}
         self._members: dict[tuple[Share, ...], int] = {}
-        self._now = -1
+        self._now = self._epoch = -1
+        self._kept = 1.0
+        """The part of a gap that is left after the time from `_epoch` until `_now`."""
         self.has_groups = False
         # By slot:
         self._name_columns(np.zeros((_FIGURES, 0)))
-        self._gap_now = self.weighted = np.zeros(0)
+        self.weighted = np.zeros(0)
         # By member:
         self.own: Indexes = np.zeros(0, np.intp)
         self.top: Indexes = np.zeros(0, np.intp)
@@ -43,11 +49,10 @@ class UsageTable:
         self._limit: Floats = figures[0]
         """The value that a share's weighted usage approaches while its holdings stay as they are."""
         self._gap: Floats = figures[1]
-        self._gap_at: Floats = figures[2]
-        """The weighted usage was `_gap` above its limit at this time. The gap decays from then on."""
-        self._dominant: Floats = figures[3]
-        self._weight: Floats = figures[4]
-        self.used_fractions: Floats = figures[5]
+        """How far the weighted usage is above that limit, as of `_epoch`. The gap decays with time."""
+        self._dominant: Floats = figures[2]
+        self._weight: Floats = figures[3]
+        self.used_fractions: Floats = figures[4]
         """Each share's `fraction`."""
 
     def slot(self, share: Share) -> int:
@@ -76,31 +81,33 @@ class UsageTable:
         return self._members[shares]
 
     def count_attempt(self, shares: tuple[Share, ...], step: int) -> None:
-        self._attempts[self._members.get(shares) or self.member(shares)] += step
+        number = self._members.get(shares)
+        self._attempts[self.member(shares) if number is None else number] += step
 
     def update(self, now: int) -> None:
         """Works out `Share.weighted_usage` for every share."""
         if now == self._now and not self.stale:
             return
+        if (epoch := now - now % _EPOCH_MS) != self._epoch:
+            self._epoch, self.stale = epoch, dict.fromkeys(self.slots)
         for share in self.stale:
             if (slot := self.slots.get(share)) is not None:
                 self._copy(share, slot, now)
         self.stale.clear()
         self._ranks = None
         if now != self._now:
-            self._gap_now = self._gap * np.exp(np.minimum(self._gap_at - now, 0.0) / DECAY_MS)
-            self.weighted, self._now = self._limit + self._gap_now, now
+            self._now, self._kept = now, exp((epoch - now) / DECAY_MS)
+            self.weighted = self._limit + self._gap * self._kept
 
     def _copy(self, share: Share, slot: int, now: int) -> None:
         account, dominant, weight = share.account, share.dominant, share.weight
         limit = dominant * (DECAY_MS + ADVANCE_MS) / weight
         gap = (account.usage_ms - dominant * DECAY_MS) / weight
-        self._limit[slot], self._gap[slot], self._gap_at[slot] = limit, gap, account.usage_at
+        gap *= exp((min(account.usage_at, now) - self._epoch) / DECAY_MS)
+        self._limit[slot], self._gap[slot] = limit, gap
         self._dominant[slot], self._weight[slot], self.used_fractions[slot] = dominant, weight, share.fraction
-        if now == self._now == account.usage_at:  # No time has passed, as between two starts.
-            self._gap_now[slot], self.weighted[slot] = gap, limit + gap
-        else:
-            self._now = -1
+        if now == self._now:  # No time has passed, as between two starts.
+            self.weighted[slot] = limit + gap * self._kept
 
     @property
     def ranks(self) -> NDArray[np.unsignedinteger]:
@@ -132,7 +139,7 @@ class UsageTable:
 
         A gap between two usages closes ever more slowly, so today's speeds give a safe bound.
         """
-        speeds = -self._gap_now / DECAY_MS
+        speeds = self._gap * (-self._kept / DECAY_MS)
         gaps, closing = self.weighted[others] - self.weighted[slot], speeds[slot] - speeds[others]
         catching_up = (gaps >= 0) & (closing > 0)
         return float((gaps[catching_up] / closing[catching_up]).min(initial=np.inf))

@@ -143,9 +143,9 @@ class Reports:
                 self._runs.pauses.answered(run, state)
         for result in report.results:
             worker.unknown_attempts.discard(result.key)
-            if result.key in worker.window:
-                self._runs.begin(worker.window[result.key], min(now, result.started_at + skew_ms))
-            if run := worker.held(result.key):
+            if run := worker.window.get(result.key):
+                self._runs.begin(run, min(now, result.started_at + skew_ms))
+            if run := run or worker.held(result.key):
                 true_start, ended_at = self._times(run, result, skew_ms)
                 if result.outcome.outputs:
                     _remember(worker, [(-run.task_range.job, run.task_range.first)])
