@@ -18,6 +18,17 @@ def test_no_options_let_a_member_keep_more_than_allowed_while_another_waits(rule
 
 
 @pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(74, id="a pool is kept for a user whose preemptible job has their whole quota"),
+        pytest.param(358, id="a booking will put a preemptible job beyond its quota"),
+    ],
+)
+def test_rare_runs_with_a_pool(seed):
+    assert Greedy(seed, "pool").run().broken == []
+
+
+@pytest.mark.parametrize(
     ("rule", "owner", "name", "lax"),
     [
         ("user", Shares, "mark_attempts", lambda shares: []),

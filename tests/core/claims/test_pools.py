@@ -337,6 +337,32 @@ def test_what_is_held_beyond_a_quota_is_taken_back_for_a_job_that_waits(site):
     assert site.running() == {"greedy.0", "modest.0"} and not site.told_to_stop()
 
 
+def test_what_a_user_holds_and_what_is_kept_for_them_are_together_within_their_quota(site):
+    site.quota("ada", resource=ONE)
+    site.submit("busy", cpu=4, require=["name=a"], user="eve")
+    site.submit("held", resource=ONE, preemptible=True, priority=1)
+    site.submit("first", resource=ONE, require=["name=a"], priority=1)
+    site.submit("modest", tasks=3, resource=ONE, user="bob")
+    assert site.running() == {"busy", "held", "modest.0"}
+    site.finish("held")
+    assert site.running() == {"busy", "modest.0"}
+    site.finish("busy")
+    assert site.running() == {"first", "modest.0"}
+
+
+@pytest.mark.parametrize(("quota", "starts"), [(ONE, True), (TWO, False)])
+def test_nobody_waits_for_what_a_booking_will_put_beyond_a_quota(site, quota, starts):
+    site.quota("ada", resource=quota)
+    site.submit("held", resource=ONE, preemptible=True, grace="10s")
+    site.book("booked", "1h", "9d", resource=ONE, alone=True)
+    site.submit("modest", resource=ONE, time="2h", user="bob")
+    assert ("modest" in site.running()) == starts and not site.told_to_stop()
+    site.pass_time("59m50s")
+    assert site.told_to_stop() == ({"held"} if starts else set())
+    site.pass_time("10s")
+    assert site.claims["booked"].state is ClaimState.ACTIVE
+
+
 @pytest.mark.parametrize(("needs", "started"), [({}, {"modest"}), ({"require": ["name=a"]}, set())])
 def test_a_first_job_that_waits_for_cpus_shields_no_work_beyond_a_quota(site, needs, started):
     site.quota("ada", cpu=1)

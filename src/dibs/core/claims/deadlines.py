@@ -43,12 +43,13 @@ class Deadlines:
         if not (flexible := [run for run in worker.runs.values() if run.flexible]):
             return
         timeline = Timeline(worker, lambda run: 0 if run.flexible else run.ends_at)
-        pooled = worker is self._fleet.pools
+        pooled = worker is (pools := self._fleet.pools)
         opens = worker.calendar[0].start if worker.calendar and not pooled else NEVER
 
         def rank(run: ActiveAttempt) -> tuple[object, ...]:
             too_late = run.pauses_for_bookings and opens < min(run.deadline, self._context.now + run.pause_ms)
-            return not too_late, run.task_range.spec.preemptible, not run.guaranteed, run.attempt.started_at
+            preemptible = run.task_range.spec.preemptible + (pooled and run in pools.beyond_quota_at)
+            return not too_late, preemptible, not run.guaranteed, run.attempt.started_at
 
         for run in sorted(flexible, key=rank):
             own_end, deadline = (
@@ -78,7 +79,7 @@ class Deadlines:
                 self.review(worker)
 
     def review_for(self, run: ActiveAttempt) -> None:
-        """Sets the deadlines wherever a flexible attempt holds capacity."""
+        """Sets the deadlines beside a new attempt that is flexible, or that counts on such a one's end."""
         for place in self._fleet.places(run.worker, run.grant):
             self.review(place)
 

@@ -253,7 +253,7 @@ class Claims:
             self._tasks.join_ordinary_queue(claim.id)
         if claim.counts:
             self._shares.hold(parent_claim, loading)
-        if claim.yields and not loading:
+        if (claim.yields or self._fleet.pools.beyond_quota_at) and not loading:
             self._runs.deadlines.review_for(parent_claim)
 
     def regrant(self, claim: Claim, shape: Shape, grant: Amounts) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 import numpy as np
 
 from dibs.core.claims.calendar import changes_by
-from dibs.core.workers.active_attempt import ActiveAttempt, time_to_pause_ms
+from dibs.core.workers.active_attempt import ActiveAttempt, shortest_gap_ms, time_to_pause_ms
 from dibs.core.workers.capacity import Capacity, give, lacking, take, with_freed, within
 from dibs.core.workers.gpu_access import Consider
 from dibs.core.workers.worker import WorkerState
@@ -153,9 +153,9 @@ def free_throughout(
 
 def needed_ms(spec: SchedulingSpec) -> int:
     """Returns how long capacity must stay free of bookings for a task to start in it."""
-    if spec.pausable:  # Its pause may begin once half of the gap has passed.
-        pause_ms = time_to_pause_ms(spec, spec.shape.needs_gpu)
-        return min(spec.claim_ms, max(spec.least_gap_ms, spec.grace_ms, 2 * pause_ms) + 1)
+    if spec.pausable:
+        gap_ms = shortest_gap_ms(time_to_pause_ms(spec, spec.shape.needs_gpu))
+        return min(spec.claim_ms, max(spec.least_gap_ms, spec.grace_ms, gap_ms) + 1)
     if spec.limit_ms is None or spec.lease or spec.preemptible:
         return min(spec.claim_ms, max(spec.least_gap_ms, spec.grace_ms) + 1)
     return spec.claim_ms

@@ -17,7 +17,7 @@ def short_of_pools(why: Why, core: Scheduler, lane: Lane, job: int, now: int) ->
     for name, needed in short:
         free, holder = max(0, place.free.get(name, 0)), f"booking {spec.claim}" if spec.claim else "the site"
         reason = f"It needs {describe(name, needed)}, and {holder} has {format_amount(name, free)} free"
-        first, _, second = pools.divisions[name]
+        first, _, second, _ = pools.divisions[name]
         if free < needed:
             ids = job_ids([run for run in place.runs.values() if name in dict(run.attempt.grant)])
             own = [one for one in ids if one in pools.open and core.claims.live[one].user == spec.user]

@@ -35,6 +35,7 @@ _CAUSE_ORDER = {Reason.CANCELLED: -1, Reason.PREEMPTED: 0, Reason.LOST: 0, Reaso
 An end after which the job wants another attempt is 1, and other failures are 2. Those come late, since a rank
 that loses a peer often fails before the peer's end is known.
 """
+_CUT_SHORT = (Reason.PREEMPTED, Reason.LOST)
 
 
 class Attempts:
@@ -226,7 +227,7 @@ class Attempts:
             self._shares.hold(run)
             if run.drawn_from and run.drawn_from.parent_claim:
                 self.deadlines.follow_claim(run, run.drawn_from.parent_claim.ends_at)
-            if booked and run.flexible:
+            if booked and (run.flexible or self._fleet.pools.beyond_quota_at):
                 self.deadlines.review_for(run)
         self._context.changes.attempts[run.key] = attempt
 
@@ -345,18 +346,13 @@ class Attempts:
                 self._tasks.jobs[run.task_range.job],
             )
             job.started_at = job.started_at or attempt.started_at
-        if outcome.reason is Reason.CANCELLED and attempt.stop is not Reason.CANCELLED:
-            outcome = replace(outcome, reason=attempt.stop or Reason.LOST)
-        elif attempt.stop is Reason.REQUEUED and outcome.reason is not Reason.LOST:
-            # A job that has asked to be requeued may exit before its TERM. A lost one may still be running.
-            outcome = replace(outcome, reason=Reason.REQUEUED)
-        if outcome.reason is Reason.IDLE:
-            outcome = replace(outcome, detail="its GPUs were idle, and other work waited for them")
+        if outcome.reason or attempt.stop:
+            outcome = _with_true_cause(outcome, attempt.stop)
         attempt.outcome = outcome
         self._context.changes.attempts[run.key] = attempt
         ran_ms = outcome.ended_at - attempt.started_at
         if ran and not run.worker.parent_claim:
-            whole = outcome.reason not in (Reason.PREEMPTED, Reason.LOST)
+            whole = outcome.reason not in _CUT_SHORT
             since = attempt.charged_until(outcome.ended_at) if attempt.pauses else attempt.started_at
             self.charge(run, since, outcome.ended_at, whole)
         if attempt.stop is Reason.CANCELLED and (outcome.reason or run.task_range.spec.recurs):
@@ -418,6 +414,18 @@ class Attempts:
         self.deadlines.forget(run)
         if not run.worker.parent_claim:
             self._shares.release(run, overcounted_ms)
+
+
+def _with_true_cause(outcome: Outcome, stop: Reason | None) -> Outcome:
+    """Replaces the reason that a worker gave, since only the scheduler knows why it stopped an attempt."""
+    if outcome.reason is Reason.CANCELLED and stop is not Reason.CANCELLED:
+        outcome = replace(outcome, reason=stop or Reason.LOST)
+    elif stop is Reason.REQUEUED and outcome.reason is not Reason.LOST:
+        # A job that has asked to be requeued may exit before its TERM. A lost one may still be running.
+        outcome = replace(outcome, reason=Reason.REQUEUED)
+    if outcome.reason is Reason.IDLE:
+        outcome = replace(outcome, detail="its GPUs were idle, and other work waited for them")
+    return outcome
 
 
 def _cause_order(spec: SchedulingSpec, outcome: Outcome) -> tuple[int, int]:

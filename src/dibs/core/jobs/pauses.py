@@ -75,9 +75,7 @@ class Pauses:
         _mark(self.held, run, bool(pause and pause.held_by and not pause.binding))
 
     def make_way(self, run: ActiveAttempt, cause: PauseCause, for_id: int, kind: str) -> None:
-        """Pauses an attempt for a job, lease or booking, unless it is paused already."""
-        if run.is_paused:
-            return
+        """Pauses an attempt that is running or resuming, for a job, lease or booking."""
         pause = Pause(cause, self._context.now, for_id, gpu_bytes=run.gpu_bytes)
         self.begin(run, pause)
         self._audit(run, "job.pause", purpose(pause, f"{kind} {for_id}"))

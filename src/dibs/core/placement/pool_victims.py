@@ -21,7 +21,7 @@ def reclaim_pools(pools: SitePools, runs: Attempts, now: int) -> bool:
     A first lane that cannot be helped shields nobody, although what is freed for the second is kept for it.
     """
     before, pools.reclaimed_for = pools.reclaimed_for, set()
-    for name, (first, _, second) in pools.divisions.items():
+    for name, (first, _, second, _) in pools.divisions.items():
         lanes = [lane for lane in (first, second) if lane and lane.heap and not lane.beyond_quota]
         choices = [lanes, lanes[:1], lanes[1:]] if len(lanes) > 1 else [lanes] * len(lanes)
         for chosen in choices:
@@ -40,7 +40,7 @@ def _victims(pools: SitePools, name: str, lanes: list[Lane], now: int) -> list[A
     """
     if not (beyond := pools.reclaimable(name, lanes[-1])):
         return []
-    ends = {run: max(now + 1, run.ends_at) for run in pools.runs.values()}
+    ends = {run: pools.held_until(run, now) for run in pools.runs.values()}
     length_ms = max(needed_of_pools(lane.spec) for lane in lanes)
     until = min(NEVER, now + max(run.notice_ms() for run in beyond) + length_ms)
     needed = sum(dict(pools.needed_by(lane.spec))[name] for lane in lanes)

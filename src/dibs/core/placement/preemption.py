@@ -174,6 +174,7 @@ class _WorkerPlan:
         return any(run.pausable for run in stopped), self.slow, len(victims), lost_ms
 
     def accept(self) -> Victims:
+        """Plans on the chosen victims' going. Returns them, but for those that need only stay paused."""
         victims = {run: run in self._pausing for run in self.victims or ()}
         grant = self.worker.fit(self._spec.shape, self._capacity_without(victims), stretch=False)
         assert grant is not None
@@ -184,7 +185,7 @@ class _WorkerPlan:
         self._candidates = [run for run in self._candidates if run not in victims]
         self.tasks += 1
         self.victims = self._choose()
-        return victims
+        return {run: paused for run, paused in victims.items() if not (paused and run.is_paused)}
 
     def earmark(self, lane: Lane) -> Earmark:
         ends = (min(run.ends_at, self._gone_at(run)) for run in self.leaving)

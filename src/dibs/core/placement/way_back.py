@@ -16,7 +16,7 @@ from dibs.core.jobs.attempts import Attempts
 from dibs.core.placement.earmarks import Earmarks, drain
 from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.shares import Shares
-from dibs.core.workers.active_attempt import ActiveAttempt
+from dibs.core.workers.active_attempt import ActiveAttempt, shortest_gap_ms
 from dibs.core.workers.capacity import Capacity, exceeded, lacking, take, with_freed
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.gpu_access import Consider
@@ -154,7 +154,7 @@ class WaysBack:
         shape, now = Shape(run.lent), self._context.now
         found = unbooked.earliest(shape, min(run.remaining_ms(now), NEVER // 2), now)
         if found and booked:
-            gap_ms = min(run.remaining_ms(now), 2 * run.pause_ms)
+            gap_ms = min(run.remaining_ms(now), shortest_gap_ms(run.pause_ms))
             found = booked.earliest(shape, gap_ms, found[0])
         return found[0] if found else NEVER
 

@@ -19,6 +19,7 @@ import numpy as np
 from dibs.core.claims.timeline import Timeline, needed_of_pools
 from dibs.core.due_times import DueTimes
 from dibs.core.events import EventContext
+from dibs.core.queue import pool_quotas
 from dibs.core.queue.fair_share import Share
 from dibs.core.queue.group_table import GroupTable, RowFilter
 from dibs.core.queue.order_watch import OrderWatch
@@ -65,6 +66,7 @@ class Quotas:
         self._loosened: dict[Share, Capacity] = {}
         """The quotas that may now allow a lane which they held back, each with what it allowed before."""
         self._pools = fleet.pools
+        self._pool_versions = (-1, -1)
         self._pool_timeline: Timeline | None = None
         """The pools' timeline as of the last review, if they have bookings."""
         self._seen: dict[str, tuple[int, int]] = {}
@@ -171,6 +173,9 @@ class Quotas:
 
     def _review_pools(self) -> None:
         pools = self._pools
+        if self._pool_versions != (versions := (pools.version, self._fleet.capacity_version)):
+            self._pool_versions = versions
+            pools.beyond_quota_at = pool_quotas.pushed_beyond(self._shares, pools)
         self._pool_timeline = pools.timeline(self._context.now) if pools.booked else None
         for name in pools.total:
             self._review_pool(name)
@@ -204,8 +209,15 @@ class Quotas:
         if first := next(filter(could_start, walk), None):
             within_quota = takewhile(lambda lane: self.enabled and not lane.beyond_quota, walk)
             others = (lane for lane in within_quota if lane.spec.user != first.spec.user)
-            reserved = self._reserve(name, first, dict(self._shares.least(first.spec))[name])
-            division = PoolDivision(first, reserved, next(filter(could_start, others), None))
+            needed = dict(self._shares.least(first.spec))[name]
+            division = PoolDivision(
+                first,
+                self._reserve(name, first, needed),
+                next(filter(could_start, others), None),
+                0
+                if first.spec.preemptible
+                else pool_quotas.excess_of(self._shares, first.spec, name, needed),
+            )
         seen = left, pools.version if self._pool_timeline else 0
         if (division, seen) != (pools.divisions.get(name), self._seen.get(name)):
             pools.divisions[name], self._seen[name] = division, seen
@@ -292,7 +304,8 @@ class Quotas:
         left = {name: pools.free[name] for name, _ in needed}
         for name in left:
             if lane is not (division := pools.divisions[name]).first:
-                left[name] = division.left_until(self._context.now + spec.claim_ms, left[name])
+                end = self._context.now + spec.claim_ms
+                left[name] = division.left_until(end, left[name], spec.user, lane.beyond_quota)
             if lane.beyond_quota and division.second:
                 left[name] -= dict(pools.needed_by(division.second.spec))[name]
         return tightest((caps or {}, left, self._unbooked(spec, needed_of_pools(spec))))

@@ -23,6 +23,11 @@ def time_to_pause_ms(spec: SchedulingSpec, on_gpus: bool) -> int:
     return _LONGEST_PAUSE_MS if on_gpus else max(_QUICKEST_PAUSE_MS, min(spec.grace_ms, _LONGEST_PAUSE_MS))
 
 
+def shortest_gap_ms(pause_ms: int) -> int:
+    """Returns how long a pausable attempt must have before a booking. Its pause may begin halfway there."""
+    return 2 * pause_ms
+
+
 class ActiveAttempt:
     """An attempt that has not ended, or an open claim, which holds capacity in the same way."""
 

@@ -29,10 +29,13 @@ class PoolDivision(NamedTuple):
     """Each time at which the first lane may start, or 0 for now, with what others may still hold then."""
     second: Lane | None = None
     """The next lane of another user. Work beyond a quota must leave that lane its part too."""
+    excess: int = 0
+    """What the first lane's part exceeds its quota by. That is not kept from other users within theirs."""
 
-    def left_until(self, end: int, free: int) -> int:
-        """Returns how much of what is free other work may hold until that time."""
-        return min([free, *(rest for start, rest in self.reserved if end > start)])
+    def left_until(self, end: int, free: int, user: str, beyond_quota: bool = False) -> int:
+        """Returns how much of what is free a user's other work may hold until that time."""
+        spared = 0 if beyond_quota or (self.first and self.first.spec.user == user) else self.excess
+        return min([free, *(rest + spared for start, rest in self.reserved if end > start)])
 
 
 class SitePools(WorkerState):
@@ -48,6 +51,8 @@ class SitePools(WorkerState):
         """Maps each open pool booking to its inside. `Claims` sets this."""
         self.divisions: dict[str, PoolDivision] = {}
         """`Quotas` sets this."""
+        self.beyond_quota_at: dict[ActiveAttempt, int] = {}
+        """When bookings will put preemptible attempts beyond a quota of a pool. `Quotas` sets this."""
         self.reclaimed_for: set[Lane] = set()
         """The lanes that will have their parts once preempted attempts have gone. `reclaim_pools` sets it."""
         self.earmarked: dict[Lane, int] = {}
@@ -125,8 +130,11 @@ class SitePools(WorkerState):
         )
 
     def timeline(self, now: int) -> Timeline:
-        """Returns the pools' timeline, in which an attempt that should have ended still counts for now."""
-        return Timeline(self, lambda run: max(now + 1, run.ends_at))
+        return Timeline(self, lambda run: self.held_until(run, now))
+
+    def held_until(self, run: ActiveAttempt, now: int) -> int:
+        """Returns when others may count on an attempt's part. One that should have ended counts for now."""
+        return max(now + 1, min(run.ends_at, self.beyond_quota_at.get(run, NEVER)))
 
     def first_gap(self, spec: SchedulingSpec, timeline: Timeline, after: int) -> tuple[int, Capacity] | None:
         """Finds the first time at which the pools are certain to let a task start, and what is free then."""
@@ -143,7 +151,7 @@ class SitePools(WorkerState):
     def left_by_first_lanes(self, spec: SchedulingSpec, now: int) -> dict[str, tuple[Lane, int]]:
         """Maps each pool in which a lease must not overtake the first lane to that lane, and what is left."""
         return {
-            name: (one.first, one.left_until(now + spec.claim_ms, self.free[name]))
+            name: (one.first, one.left_until(now + spec.claim_ms, self.free[name], spec.user))
             for name, one in self.divisions.items()
             if one.first and one.first.heap and one.first.precedence >= precedence(spec.priority)
         }
