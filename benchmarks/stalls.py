@@ -243,6 +243,22 @@ def _running_tasks():
         meter.measure("requeue, the same by their ids", requests.act("requeue", ids))
 
 
+def _bookings_on_a_fleet():
+    """Only the last workers are free: jobs with no end hold 50 workers, and 45 are booked every night."""
+    with _fleet() as client, Meter(client) as meter:
+        names = [worker["name"] for worker in client.workers()]
+        for name in names[:50]:
+            client.submit(["true"], require=[f"name={name}"])
+        nightly = {"cron": "0 3 * * *", "for": "1h", "repeat_until": "+999d"}
+        for name in names[50:95]:
+            meter.call(requests.add_booking(nightly | {"needs": {"require": [f"name={name}"]}}))
+        meter.measure("book check --cron, on 100 workers", requests.check_booking(nightly))
+        meter.measure("book add --cron, the same", requests.add_booking(nightly))
+        steps = {f"s{n}": {"command": ["true"], "time": "1m"} for n in range(500)}
+        workflow = {"asap": True, "workflow": {"steps": steps}}
+        meter.measure("book add --workflow, 500 steps, the same", requests.add_booking(workflow))
+
+
 def second_client(kinds=(_bookings, _many_jobs, _booked_jobs, _usage, _arrays), running=True):
     for kind in kinds:
         with site() as client, Meter(client) as meter:
@@ -250,3 +266,4 @@ def second_client(kinds=(_bookings, _many_jobs, _booked_jobs, _usage, _arrays), 
             kind(meter)
     if running:
         _running_tasks()
+        _bookings_on_a_fleet()

@@ -293,3 +293,15 @@ def test_a_booking_leaves_a_waiting_job_time_to_start(site):
     site.book("after", "0s", "1h", cpu=4, asap=True)
     site.advance("1h1s")  # No tick comes in the very instant in which it is due.
     assert site.running() == {"waits"}
+
+
+def test_a_series_that_leaves_a_lost_worker_stays_together_where_it_can(site):
+    for name in ("lost", "first", "second"):
+        site.worker(name, cpu=1)
+    for day in range(1, 5):
+        booking = site.check(f"{day}d", "1h", name=f"day {day}").booking
+        site.apply(events.Book([replace(booking, series=1)]))
+    site.book("on first", "1d", "1h", require=["name=first"])
+    site.book("on second", "4d", "1h", require=["name=second"])
+    site.lose("lost")
+    assert [site.claims[f"day {day}"].worker for day in range(1, 5)] == ["second"] * 3 + ["first"]

@@ -228,7 +228,7 @@ class Bookings:
         """Moves a booking to another place for what is left of its period. Returns whether it could."""
         now = self._context.now
         request = replace(booking, worker=None, grant=(), start=max(now, booking.start))
-        if request.end <= now or not (moved := self._planner(now).find(request).booking):
+        if request.end <= now or not (moved := self._new_place(request, booking.worker)):
             return False
         self._claims.unschedule(booking)
         self._claims.live[booking.id] = moved
@@ -236,6 +236,15 @@ class Bookings:
         gpus = f"GPU {', '.join(device_ids(moved.grant))} of " * cause.startswith("GPU ")
         self._claims.notify_owner(moved, f"{cause}, so it was moved to {gpus}{moved.worker}")
         return True
+
+    def _new_place(self, request: Claim, old_worker: str | None) -> Claim | None:
+        """An occurrence of a series follows the one before it if it can, which spares a search for each."""
+        planner, before = self._planner(self._context.now), self._claims.live.get(request.id - 1)
+        follows = (
+            before and request.recurs and before.series == request.series and before.worker != old_worker
+        )
+        found = planner.find(replace(request, worker=before.worker)).booking if before and follows else None
+        return found or planner.find(request).booking
 
     def _unclaimed(self, worker: WorkerState, start: int, end: int) -> Capacity:
         timeline = Timeline(worker, lambda run: run.ends_at if run.is_claim else 0)

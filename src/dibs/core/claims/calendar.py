@@ -1,7 +1,8 @@
 """Lists the bookings of one worker that have not opened yet."""
 
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from operator import attrgetter
 
 import numpy as np
@@ -23,15 +24,31 @@ class Calendar(list[Claim]):
         self._longest_ms = max((claim.end - claim.start for claim in self), default=0)
         """No booking here is longer than this."""
         self._cached: tuple[tuple[str, ...], Changes] | None = None
+        self._version = 0
 
     def add(self, claim: Claim) -> None:
         insort(self, claim, key=_start)
         self._longest_ms = max(self._longest_ms, claim.end - claim.start)
-        self._cached = None
+        self._cached, self._version = None, self._version + 1
 
     def drop(self, claim: Claim) -> None:
         del self[self.index(claim, bisect_left(self, claim.start, key=_start))]
-        self._cached = None
+        self._cached, self._version = None, self._version + 1
+
+    @contextmanager
+    def without(self, claims: Sequence[Claim]) -> Iterator[None]:
+        """Leaves some bookings out during a block. What is cached survives, if nothing else changes."""
+        cached = self._cached
+        for claim in reversed(claims):
+            self.drop(claim)
+        version = self._version
+        try:
+            yield
+        finally:
+            unchanged = version == self._version
+            for claim in claims:
+                self.add(claim)
+            self._cached = cached if unchanged else None
 
     def starts_before(self, moment: int) -> bool:
         return bool(self) and self[0].start < moment

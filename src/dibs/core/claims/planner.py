@@ -9,7 +9,7 @@ What it needs of the site's pools must be free on their timeline as well.
 """
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 
 from msgspec import Struct, field
@@ -26,7 +26,7 @@ from dibs.core.queue.guarantees import Guarantees, PlannedBookings
 from dibs.core.queue.reclaimable import Reclaimable
 from dibs.core.queue.shares import Shares
 from dibs.core.workers.active_attempt import ActiveAttempt
-from dibs.core.workers.capacity import Capacity, exceeded, lacking, tightest, with_freed, within
+from dibs.core.workers.capacity import Capacity, exceeded, tightest, with_freed, within
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.gpu_access import Consider
 from dibs.core.workers.worker import CLOSING, WorkerState
@@ -89,7 +89,7 @@ class Planner:
         """The groups whose guarantees ruled out a place in the latest search."""
         self._planned = PlannedBookings()
         self._provisional = self._planned.bookings
-        self._pencilled: list[tuple[Calendar, Claim]] = []
+        self._pencilled: dict[WorkerState, list[Claim]] = {}
         self._booked: dict[Share, Calendar] = {}
         """Users' and groups' bookings with the provisional ones, kept for as long as there are such."""
         self._pool_timelines: dict[tuple[int, ...], Timeline] = {}
@@ -102,7 +102,7 @@ class Planner:
         def add(booking: Claim) -> None:
             for place in self._claims.places_of(booking):
                 place.calendar.add(booking)
-                self._pencilled.append((place.calendar, booking))
+                self._pencilled.setdefault(place, []).append(booking)
             self._provisional.append(booking)
             for share in self._booked.keys() & self._limiting(booking):
                 self._booked[share].add(booking)
@@ -110,25 +110,25 @@ class Planner:
         try:
             yield add
         finally:
-            self._take_off_calendars()
+            self._forget_accounts()
             self._provisional.clear()
-            self._pencilled.clear()
+            while self._pencilled:
+                place, bookings = self._pencilled.popitem()
+                for booking in reversed(bookings):
+                    place.calendar.drop(booking)
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """Takes the provisional bookings off their calendars during a block, in which the site may change."""
-        self._take_off_calendars()
-        try:
+        self._forget_accounts()
+        with ExitStack() as stack:
+            for place, bookings in self._pencilled.items():
+                stack.enter_context(place.calendar.without(bookings))
             yield
-        finally:
-            for calendar, booking in self._pencilled:
-                calendar.add(booking)
 
-    def _take_off_calendars(self) -> None:
+    def _forget_accounts(self) -> None:
         self._booked.clear()
         self._planned.forget_accounts()
-        for calendar, booking in reversed(self._pencilled):
-            calendar.drop(booking)
 
     def find(
         self, request: Claim, asap: bool = False, preempt: bool = False, admin: bool = False
@@ -240,10 +240,11 @@ class Planner:
             return min(run.ends_at, self._now + self._grace_ms(run))
         return run.ends_at
 
-    def _too_busy(self, request: Claim, worker: WorkerState, ignored: Collection[int], before: int) -> bool:
-        """Whether attempts alone rule out every start before a time. This spares building a timeline."""
+    def _might_fit(self, request: Claim, worker: WorkerState, ignored: Collection[int], before: int) -> bool:
+        """Whether the request would fit before a time if nothing were booked. No timeline is needed."""
         ended = [run.grant for run in worker.runs.values() if self._end_of(request, ignored, run) < before]
-        return bool(lacking(with_freed(worker.free, ended), request.shape.least))
+        free, shape = with_freed(worker.free, ended), _shape_on(request, worker)
+        return worker.fit(shape, free, False, self._gpus(request)) is not None
 
     def _own_timeline(
         self, request: Claim, worker: WorkerState, ignored: Collection[int], until: int
@@ -364,7 +365,7 @@ class Planner:
             for worker in candidates:
                 gone = ignored(worker)
                 before = best[0] if best else NEVER if asap else self._latest(request, worker, gone) + 1
-                if not request.grant and self._too_busy(request, worker, gone, before):
+                if not (request.grant or self._might_fit(request, worker, gone, before)):
                     continue
                 timeline = self._timeline(request, worker, gone, NEVER if asap else before + length_ms)
                 if request.grant:

@@ -64,10 +64,11 @@ class Plan:
         self.bookings: list[Claim] = []
         self.displaced: list[int] = []
         self._are_new = False
-        self._found: list[Claim] = []
-        """Every slot that was found, including those of a workflow that was then planned again."""
-        self._drafted: list[Claim] = draft._found if draft else []
-        self._since_draft_ms: int = self._now - draft._now if draft else 0
+        self._found: list[tuple[Claim, bool]] = []
+        """Every slot that was found, even if it was then planned again, with whether it had to be later."""
+        self._drafted: list[tuple[Claim, bool]] = draft._found if draft else []
+        self._shifts_ms: list[int] = [0, self._now - draft._now] if draft else []
+        """How far the draft's slots may have moved, with the shift that served last in front."""
         self.misses = 0
         """The number of bookings for which the draft's slot would not do."""
 
@@ -122,7 +123,7 @@ class Plan:
                     replace(wanted, start=starts[0], end=starts[0] + length_ms),
                     spec.needs,
                     commit_loop.view.workers,
-                    lambda one: self._planner.find(one, spec.asap, spec.preempt, caller.admin),
+                    lambda one: self._search(one, spec.asap),
                 )
             for start in starts:
                 if not self._add(replace(wanted, start=start, end=start + length_ms), spec.asap, pencil):
@@ -243,36 +244,40 @@ class Plan:
         return found
 
     def _find(self, wanted: Claim, asap: bool) -> bool:
-        if not (answer := self._as_drafted(wanted, asap)):
-            answer = self._planner.find(wanted, asap, self._when.preempt, self._caller.admin)
+        if not (answer := self._as_drafted(wanted)):
+            answer = self._search(wanted, asap)
             self.misses += 1
         if answer.booking is None:
             self._refusal = wanted, answer
             return False
         self.bookings.append(answer.booking)
-        self._found.append(answer.booking)
+        self._found.append((answer.booking, asap and answer.booking.start > wanted.start))
         self.displaced += [holder for holder in answer.displaced if holder not in self.displaced]
         return True
 
-    def _as_drafted(self, wanted: Claim, asap: bool) -> SlotSearch | None:
-        """Tries the draft's slot, which has moved along with the clock if it was counted from the present.
+    def _as_drafted(self, wanted: Claim) -> SlotSearch | None:
+        """Tries the draft's slot. A slot behind one that starts now has moved along with the clock.
 
         A booking that is alone can afford a new search, and so gets the slot that is best now.
         """
         if len(self._found) >= len(self._drafted) or len(self._drafted) == 1:
             return None
-        drafted, length_ms = self._drafted[len(self._found)], wanted.end - wanted.start
-        starts = (drafted.start, drafted.start + self._since_draft_ms) if asap else (wanted.start,)
-        for start in dict.fromkeys(max(start, wanted.start) for start in starts):
-            there = replace(
-                wanted, worker=wanted.worker or drafted.worker, start=start, end=start + length_ms
-            )
+        drafted, delayed = self._drafted[len(self._found)]
+        if drafted.name != wanted.name and wanted.step:
+            return None
+        for shift_ms in self._shifts_ms if delayed else [0]:
+            start = max(drafted.start + shift_ms, wanted.start) if delayed else wanted.start
+            worker, end = wanted.worker or drafted.worker, start + wanted.end - wanted.start
             with suppress(NotAllowedError):  # It may not displace what is there now.
-                if (
-                    answer := self._planner.find(there, False, self._when.preempt, self._caller.admin)
-                ).booking:
+                answer = self._search(replace(wanted, worker=worker, start=start, end=end), asap=False)
+                if answer.booking:
+                    if delayed and shift_ms != self._shifts_ms[0]:
+                        self._shifts_ms.reverse()
                     return answer
         return None
+
+    def _search(self, wanted: Claim, asap: bool) -> SlotSearch:
+        return self._planner.find(wanted, asap, self._when.preempt, self._caller.admin)
 
     def availability(self) -> Availability:
         named = self._commit_loop.view.name_holders

@@ -82,6 +82,8 @@ class Pipes:
                 continue
 
     def close(self) -> None:
+        if not self._ends:
+            return
         if self._watched != self.fd:
             self._watch(self.fd)
         for fd in (*self._streams, *self._ends):
