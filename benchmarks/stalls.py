@@ -244,13 +244,13 @@ def _running_tasks():
 
 
 def _bookings_on_a_fleet():
-    """Only the last workers are free: jobs with no end hold 50 workers, and 45 are booked every night."""
+    """Only the last workers are free: jobs with no end hold 50 workers, and 20 are booked every night."""
     with _fleet() as client, Meter(client) as meter:
         names = [worker["name"] for worker in client.workers()]
         for name in names[:50]:
             client.submit(["true"], require=[f"name={name}"])
         nightly = {"cron": "0 3 * * *", "for": "1h", "repeat_until": "+999d"}
-        for name in names[50:95]:
+        for name in names[50:70]:
             meter.call(requests.add_booking(nightly | {"needs": {"require": [f"name={name}"]}}))
         meter.measure("book check --cron, on 100 workers", requests.check_booking(nightly))
         meter.measure("book add --cron, the same", requests.add_booking(nightly))

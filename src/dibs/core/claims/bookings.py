@@ -240,10 +240,9 @@ class Bookings:
     def _new_place(self, request: Claim, old_worker: str | None) -> Claim | None:
         """An occurrence of a series follows the one before it if it can, which spares a search for each."""
         planner, before = self._planner(self._context.now), self._claims.live.get(request.id - 1)
-        follows = (
-            before and request.recurs and before.series == request.series and before.worker != old_worker
-        )
-        found = planner.find(replace(request, worker=before.worker)).booking if before and follows else None
+        found = None
+        if before and request.recurs and before.series == request.series and before.worker != old_worker:
+            found = planner.find(replace(request, worker=before.worker)).booking
         return found or planner.find(request).booking
 
     def _unclaimed(self, worker: WorkerState, start: int, end: int) -> Capacity:

@@ -28,9 +28,8 @@ def pushed_beyond(shares: Shares, pools: SitePools) -> dict[ActiveAttempt, int]:
     times: dict[ActiveAttempt, int] = {}
     for share, runs in holders.items():
         for start in (booking.start for booking in pools.calendar if booking.id in share.bookings):
-            if not (
-                runs := [run for run in runs if start < times.get(run, run.own_end(run.task_range.spec))]
-            ):
+            runs = [run for run in runs if start < times.get(run, run.own_end(run.task_range.spec))]
+            if not runs:
                 break
             kept = _kept_at(share, pools, runs, start)
             times.update((run, start) for run in runs if run not in kept)

@@ -64,9 +64,8 @@ async def _check(
 ) -> Availability:
     if peers:
         return MultiSitePlan(context, spec).new(spec, validated_jobs).availability()
-    return (
-        await paced_planning.draft(context, spec, lambda plan: plan.new(spec, validated_jobs))
-    ).availability()
+    plan = await paced_planning.draft(context, spec, lambda plan: plan.new(spec, validated_jobs))
+    return plan.availability()
 
 
 async def _prepare(context: RequestContext, spec: BookingSpec) -> tuple[dict[str, ValidatedJob], list[str]]:
