@@ -406,8 +406,7 @@ def _parse_kinds(tables: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, Job
             table |= {key: [table[key]] for key in ("require", "prefer") if isinstance(table.get(key), str)}
             raw = convert(table, _RawKind)
             parse_shape(raw)
-            with error_context("for the prepare step"):
-                parse_shape((of_step := step_needs(raw)) or Needs())
+            parse_shape((of_step := step_needs(raw)) or Needs(), flag_prefix="--prepare-")
             with error_context("priority"):
                 most = limits.PRIORITY
                 priority = None if raw.priority is None else parse_int(raw.priority, -most, most)

@@ -176,14 +176,14 @@ def parse_amounts(given: Mapping[str, Quantity]) -> dict[str, int]:
     return amounts
 
 
-def parse_shape(needs: Needs, base: Shape = ONE_CPU) -> Shape:
-    """Returns the base shape, with each need that is given replaced."""
+def parse_shape(needs: Needs, base: Shape = ONE_CPU, flag_prefix: str = "--") -> Shape:
+    """Returns the base shape, with each need that is given replaced. An error names the need's flag."""
     least, most = dict(base.least), dict(base.most)
     all_cpu, gpu_mem_bytes = base.all_cpu, base.gpu_mem_bytes
     for name, value in needs.given().items():
         if name == CPU:
             all_cpu = str(value).strip().lower() == "all"
-        with error_context(f"--resource {name}" if name in needs.resource else f"--{name}"):
+        with error_context(flag_prefix + (f"resource {name}" if name in needs.resource else name)):
             least[name], most[name] = (1, 1) if name == CPU and all_cpu else _parse_range(name, value)
         if name == GPU and not (base.gpu and least[GPU] >= WHOLE):
             gpu_mem_bytes = 0

@@ -42,7 +42,7 @@ def test_a_step_is_held_to_its_own_memory_and_not_to_the_commands(shared):
     ("flags", "message"),
     [
         ("--prepare-cpu 1", "go with --prepare"),
-        ("--prepare true --prepare-cpu 0", "for its prepare step: --cpu: must be more than 0"),
+        ("--prepare true --prepare-cpu 0", "--prepare-cpu: must be more than 0"),
         ("--prepare true --prepare-cpu 999", "counting its prepare step: no worker can run this job"),
         ("--prepare true --prepare-resource gpu=1", "'gpu' is not a named resource"),
         ("--prepare true --prepare-mem 1GiB --nodes 2", "--nodes cannot have needs of its own"),

@@ -289,10 +289,10 @@ def _prepare_shape(spec: JobSpec, kind: JobKind | None, user: str, settings: Set
         )
     if not (own or of_kind) or spec.prepare is None or _nodes(spec) > 1:
         return None
+    check_units(own or Needs(), settings, flag_prefix="--prepare-")
     with error_context("for its prepare step"):
-        check_units(own or Needs(), settings)
         base = shape(of_kind or Needs(), user, settings, bool(spec.lease or spec.booking))
-        return parse_shape(own or Needs(), base)
+    return parse_shape(own or Needs(), base, flag_prefix="--prepare-")
 
 
 def _nodes(spec: JobSpec) -> int:
@@ -327,12 +327,14 @@ def shape(
     return parse_shape(replace(needs, require=[*base.conditions, *needs.require]), base)
 
 
-def check_units(needs: Needs, settings: Settings) -> None:
+def check_units(needs: Needs, settings: Settings, flag_prefix: str = "--") -> None:
     """Refuses a small bare number for a site resource that is a size, where 2 would mean 2 bytes."""
     for name in sorted(settings.sized_pools.intersection(needs.resource)):
-        if 0 < (least := dict(parse_shape(needs).amounts).get(name, 0)) < LEAST_NAMED_BYTES:
+        amounts = parse_shape(needs, flag_prefix=flag_prefix).amounts
+        if 0 < (least := dict(amounts).get(name, 0)) < LEAST_NAMED_BYTES:
             raise InvalidError(
-                f"--resource {name}: the size {least} has no unit", f"write {least}GiB or {least}TiB"
+                f"{flag_prefix}resource {name}: the size {least} has no unit",
+                f"write {least}GiB or {least}TiB",
             )
 
 
