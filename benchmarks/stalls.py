@@ -141,6 +141,9 @@ def _booked_jobs(meter):
     booking = meter.call(requests.add_booking({"at": "+1d", "for": "1h"}))["bookings"][0]["id"]
     steps = {f"s{n}": {"command": ["echo", f"sample-{n}"], "booking": booking} for n in range(limits.STEPS)}
     meter.measure("10,000 steps in a booking", requests.submit_workflow({"steps": steps}))
+    for _ in range(9):
+        meter.call(requests.submit_workflow({"steps": steps}))
+    meter.measure("book ls, of a booking with 100,000 jobs", requests.bookings())
     meter.measure("book cancel, of that booking", requests.cancel_booking(booking, only=True))
 
 

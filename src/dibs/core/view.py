@@ -138,8 +138,8 @@ class SchedulerView:
 
     @property
     def is_passing_on(self) -> bool:
-        """Whether some dependents have yet to learn of a job's end."""
-        return self._core.dependencies.is_passing_on
+        """Whether the end of a job or claim has yet to reach some of the tasks that waited for it."""
+        return self._core.is_passing_on
 
     def recalling(self, jobs: Iterable[int]) -> bool:
         """Whether a worker has yet to give back a prefetched task of these jobs."""

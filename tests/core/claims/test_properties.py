@@ -6,6 +6,7 @@ from contextlib import suppress
 import pytest
 
 from dibs.core import events
+from dibs.core.claims import orphans
 from dibs.core.scheduler import Scheduler
 from dibs.model.errors import DibsError
 from dibs.model.jobs.pauses import PausePhase, while_paused
@@ -158,7 +159,11 @@ class PausingPoolStorm(PoolStorm):
     + [(PoolStorm, seed) for seed in range(by_tier(check=2, test=3, soak=60))]
     + [(PausingPoolStorm, seed + 1) for seed in range(by_tier(check=1, test=2, soak=60))],
 )
-def test_every_confirmed_booking_opens_on_time_and_nothing_is_overcommitted(storm, seed, tmp_path):
+def test_every_confirmed_booking_opens_on_time_and_nothing_is_overcommitted(
+    storm, seed, tmp_path, monkeypatch
+):
+    if seed % 2:
+        monkeypatch.setattr(orphans, "MOST_AT_ONCE", 1)
     store = Store(open_database(str(tmp_path / "dibs.db")))
     with store.transaction():
         ClaimStorm.opened_at = {}
@@ -172,6 +177,8 @@ def test_every_confirmed_booking_opens_on_time_and_nothing_is_overcommitted(stor
         assert all(opened == start for opened, start in site.opened_at.values())
         for name in site.claims:
             site.release(name)
+        while site.view.is_passing_on:
+            site.apply(events.Tick())
         site.drain()
         assert all(site.state(name) in ENDED for name in site.jobs)
         assert store.load().claims == [] and not site.core.claims.live

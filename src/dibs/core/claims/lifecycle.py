@@ -13,11 +13,11 @@ from heapq import heappop, heappush
 from msgspec.structs import replace
 
 from dibs.core.claims.offers import filled
+from dibs.core.claims.orphans import Orphans
 from dibs.core.claims.timeline import Timeline
 from dibs.core.due_times import DueTimes
 from dibs.core.events import EventContext
 from dibs.core.jobs.attempts import Attempts
-from dibs.core.jobs.retry_policy import expiry
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.jobs.user_limits import UserLimits
 from dibs.core.placement.earmarks import Earmarks
@@ -29,7 +29,7 @@ from dibs.core.workers.capacity import Capacity, exceeded, give, lacking, take
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import CLOSING, WorkerState
 from dibs.model.policy import Policy
-from dibs.model.records import SITE_POOLS, Attempt, Claim, Outcome, SchedulingSpec, TaskRange, WorkerInfo
+from dibs.model.records import SITE_POOLS, Attempt, Claim, SchedulingSpec, TaskRange, WorkerInfo
 from dibs.model.resources import Amounts, Shape
 from dibs.model.states import ENDED, LIVE_CLAIM, ClaimState, Kind, Reason, State
 from dibs.model.text.escaping import listed
@@ -69,6 +69,7 @@ class Claims:
         self._guarantees = guarantees
         self.live: dict[int, Claim] = {}
         """The claims that have not ended, or that still hold capacity."""
+        self.orphans = Orphans(context, tasks, runs, self.live, fleet.pools.open)
         self.open: dict[int, WorkerState] = {}
         """Maps each open claim to its inside, as a worker."""
         self.waiting: dict[int, TaskRange] = {}
@@ -327,13 +328,7 @@ class Claims:
         for run in runs:
             if run.attempt.stop is None and run not in staying:
                 self._evict(run)
-        self._tasks.leave_lanes(task_ranges := list(self._tasks.in_claim(claim.id)))
-        outcome = Outcome(self._context.now, Reason.EXPIRED, detail=expiry(claim.id))
-        for task_range in task_ranges:
-            if task_range.state is State.PREPARING:
-                self._runs.stop(self._runs.by_range[task_range], Reason.EXPIRED)
-            elif task_range.state is not State.RUNNING:
-                self._tasks.finish(task_range, State.FAILED, outcome)
+        self.orphans.fail(claim.id)
         if len(staying) < len(runs):
             self._ending[claim.id] = None
             return
@@ -341,8 +336,7 @@ class Claims:
         if inner:
             self._vacate(claim, staying)
         del self.live[claim.id]
-        self._tasks.members.pop(claim.id, None)
-        self._tasks.claim_queues.pop(claim.id, None)
+        self.orphans.forget(claim.id)
 
     def _vacate(self, claim: Claim, staying: list[ActiveAttempt]) -> None:
         parent_claim = self.open.pop(claim.id).parent_claim

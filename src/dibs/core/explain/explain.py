@@ -16,7 +16,7 @@ from dibs.core.explain.pools import short_of_pools
 from dibs.core.explain.selectors import accepted_workers
 from dibs.core.explain.sharing import SharingRules
 from dibs.core.explain.unschedulable import why_unschedulable
-from dibs.core.jobs.retry_policy import SHORT_RUNS
+from dibs.core.jobs.retry_policy import SHORT_RUNS, expiry
 from dibs.core.jobs.tasks import needs_cache_key
 from dibs.core.queue.queue import Lane
 from dibs.core.scheduler import Scheduler
@@ -59,6 +59,8 @@ def explain(
         return why
     elif run:
         why.add("next", f"It has been sent to {run.worker.name}, and starts when a task there ends.")
+    elif task_range.spec.claim in core.claims.orphans.unfinished:
+        why.add("about to fail", f"It is about to fail, because {expiry(task_range.spec.claim)}.")
     elif task_range.spec.claim and core.fleet.confines(task_range.spec):
         _step_waits(why, task_range.spec)
         _inside(why, core, core.claims.live[task_range.spec.claim], task_range.spec.shape, now)

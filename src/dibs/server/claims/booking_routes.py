@@ -34,6 +34,7 @@ from dibs.server.claims.schemas import (
 from dibs.server.engine.pacing import paced
 from dibs.server.engine.watchers import TIMELINE
 from dibs.server.files.submitted_trees import read_trees
+from dibs.server.jobs.bulk import large_changes
 from dibs.server.jobs.validate import ValidatedJob
 from dibs.server.peers.outbound import booking_requests, planner
 from dibs.server.peers.outbound.planner import MultiSitePlan
@@ -275,6 +276,7 @@ async def cancel_booking(context: RequestContext, id: str, data: Cancellation) -
         end_claims(commit_loop, context.caller.user, [first, *later])
 
     await (booking_requests.cancel(context, booking) if booking.joint else commit_loop.transact(step))
+    await large_changes.finish_passing_on(commit_loop)
     return views.bookings(context, [_booking(context, id)])[0]
 
 

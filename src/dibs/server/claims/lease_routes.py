@@ -18,6 +18,7 @@ from dibs.server.audit.claims import end_claims
 from dibs.server.claims import views
 from dibs.server.claims.lease_requests import parse_ttl, requested_lease
 from dibs.server.claims.schemas import LeaseSpec, LeaseView, LeaseWait, NewLease, OfferView, Renewal
+from dibs.server.jobs.bulk import large_changes
 from dibs.server.peers.outbound import leases
 from dibs.server.process.state import RequestContext
 from dibs.server.stats import views as stats_views
@@ -152,6 +153,7 @@ async def release(context: RequestContext, id: str) -> LeaseView:
     await context.commit_loop.transact(
         lambda: end_claims(context.commit_loop, context.caller.user, [lease.id])
     )
+    await large_changes.finish_passing_on(context.commit_loop)
     return _view(context, id, await leases.await_peer(context, lease))
 
 

@@ -364,7 +364,7 @@ async def cancel(context: RequestContext, data: Cancelling) -> Changed:
         context.process.home, lambda: _change_many(context, change, data.ids)
     )
     with suppress(StoreError, UnreachableError):  # The cancel is stored, and the rest follows from it.
-        await large_changes.finish_dependents(context.commit_loop)
+        await large_changes.finish_passing_on(context.commit_loop)
     return changed
 
 

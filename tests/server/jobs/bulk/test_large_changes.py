@@ -11,6 +11,7 @@ import pytest
 from dibs import InvalidError, NotAllowedError, NotFoundError, UnreachableError
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
+from dibs.core.claims import orphans
 from dibs.core.jobs.dependencies import MOST_AT_ONCE
 from dibs.server.jobs.bulk.pieces import PIECE
 from dibs.system.home import Home
@@ -127,6 +128,21 @@ def test_a_cancel_answers_once_all_that_depends_on_the_job_has_failed(shared):
     ids = chain(shared, 2 * MOST_AT_ONCE + 2)
     shared.client._connection.call(requests.cancel(ids[:1], False, None))
     assert stored(shared, f"SELECT count(*) FROM jobs WHERE id >= {ids[0]} AND ended_at IS NULL") == 0
+
+
+@pytest.mark.parametrize("kind", ["booking", "lease"])
+def test_the_end_of_a_claim_is_answered_once_all_of_its_jobs_have_failed(shared, kind):
+    call = shared.client._connection.call
+    if kind == "booking":
+        claim = call(requests.add_booking({"at": "+1d", "for": "1h"}))["bookings"][0]["id"]
+    else:
+        claim = call(requests.take_lease({}))["id"]
+    step = {"command": ["true"], "hold": True, kind: claim}
+    steps = {f"s{n}": step for n in range(2 * orphans.MOST_AT_ONCE + 2)}
+    first = call(requests.submit_workflow({"steps": steps}))["jobs"]["s0"]["id"]
+    end = requests.cancel_booking(claim, only=True) if kind == "booking" else requests.release_lease(claim)
+    assert call(end)["jobs"] == []
+    assert stored(shared, f"SELECT sum(failed) FROM jobs WHERE id >= {first}") == len(steps)
 
 
 def test_a_large_requeue_is_checked_first_and_stops_each_task_once(shared):

@@ -85,7 +85,7 @@ def _pieces(change: JobChange, targets: list[tuple[Target, int]]) -> Iterator[Jo
 async def retry(context: RequestContext, request: Retry) -> Changed:
     """Retries tasks, in several commits if there are very many."""
     commit_loop, caller = context.commit_loop, context.caller
-    await finish_dependents(commit_loop)
+    await finish_passing_on(commit_loop)
     change = JobChange("retry", caller, request.states, retry_request=replace(request, ids=[]))
     plan, targets = RetryPlan(commit_loop, caller, request), await _targets(context, change, request.ids)
     async for _ in paced(plan.work_out(targets)):
@@ -153,8 +153,8 @@ async def finish(commit_loop: CommitLoop) -> None:
         await commit_loop.transact(partial(_carry_out_next, commit_loop))
 
 
-async def finish_dependents(commit_loop: CommitLoop) -> None:
-    """Waits until the scheduler has passed the ends of jobs on to all of their dependents."""
+async def finish_passing_on(commit_loop: CommitLoop) -> None:
+    """Waits until the scheduler has passed the ends of jobs and claims on to all that waited for them."""
     while commit_loop.view.is_passing_on:
         await commit_loop.transact(partial(commit_loop.apply, Tick()))
 
