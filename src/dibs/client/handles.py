@@ -18,7 +18,7 @@ from dibs.model.text.units import parse_duration
 
 if TYPE_CHECKING:
     from dibs.client.http.answers import ChangedJson, JobJson, LeaseJson, StatsJson
-    from dibs.client.http.submitted_jobs import Submitted
+    from dibs.client.http.submitted_jobs import SubmittedWorkflow
 
 Timeout = float | str | timedelta | None
 
@@ -158,7 +158,7 @@ def submit(command: options.Command, given: Mapping[str, Any]) -> "ApiRequest[Jo
     return requests.submit(job_spec(command, given))
 
 
-def submit_file(path: options.Path, given: Mapping[str, Any]) -> "ApiRequest[Submitted]":
+def submit_file(path: options.Path, given: Mapping[str, Any]) -> "ApiRequest[SubmittedWorkflow]":
     from dibs.client.readers import job_files
 
     return requests.submit_workflow(job_files.workflow(os.fspath(path), given))

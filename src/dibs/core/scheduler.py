@@ -227,7 +227,7 @@ class Scheduler:
     @property
     def is_passing_on(self) -> bool:
         """Whether the end of a job or claim has yet to reach some tasks, and so a `Tick` is due."""
-        return self.dependencies.is_passing_on or bool(self.claims.orphans.unfinished)
+        return self.dependencies.is_passing_on or bool(self.claims.expired_tasks.unfinished)
 
     def next_tick(self) -> int | None:
         """Returns when a `Tick` is next needed if no other event comes first, or None."""
@@ -307,7 +307,7 @@ class Scheduler:
             case events.Tick():
                 self.leases.extend_timeouts(max(event.stalled_ms, event.frozen_ms), event.outage)
                 self._keepalives.extend_timeouts(event.stalled_ms, event.outage)
-                self.claims.orphans.continue_failing()
+                self.claims.expired_tasks.continue_failing()
                 self.dependencies.continue_passing_on()
                 if event.frozen_ms:
                     self.tasks.extend_timeouts(event.frozen_ms)
@@ -364,7 +364,7 @@ class Scheduler:
             self.tasks.load(job)
         for claim in snapshot.claims:
             self.claims.load(claim)
-        self.claims.orphans.load()
+        self.claims.expired_tasks.load()
         for attempt in snapshot.attempts:
             (task_range,) = self.tasks.find(Target(*(attempt.heir or attempt.key[:2])))
             self.runs.load(attempt, task_range, self.claims.open[attempt.claim] if attempt.claim else None)

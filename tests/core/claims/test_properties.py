@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from dibs.core import events
-from dibs.core.claims import orphans
+from dibs.core.claims import expired_tasks
 from dibs.core.scheduler import Scheduler
 from dibs.model.errors import DibsError
 from dibs.model.jobs.pauses import PausePhase, while_paused
@@ -163,7 +163,7 @@ def test_every_confirmed_booking_opens_on_time_and_nothing_is_overcommitted(
     storm, seed, tmp_path, monkeypatch
 ):
     if seed % 2:
-        monkeypatch.setattr(orphans, "MOST_AT_ONCE", 1)
+        monkeypatch.setattr(expired_tasks, "MOST_AT_ONCE", 1)
     store = Store(open_database(str(tmp_path / "dibs.db")))
     with store.transaction():
         ClaimStorm.opened_at = {}

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
 
-from dibs.client.http.submitted_jobs import Submitted, SubmittedJobs
+from dibs.client.http.submitted_jobs import SubmittedJobs, SubmittedWorkflow
 from dibs.model import limits
 from dibs.model.errors import InvalidError
 from dibs.model.jobs.ids import parse_id
@@ -125,8 +125,8 @@ def submit(spec: Json) -> ApiRequest[answers.JobJson]:
     return ApiRequest("POST", "/jobs", body=spec)
 
 
-def submit_workflow(workflow: Json) -> ApiRequest[Submitted]:
-    def expand(answer: answers.SubmittedJson) -> Submitted:
+def submit_workflow(workflow: Json) -> ApiRequest[SubmittedWorkflow]:
+    def expand(answer: answers.SubmittedJson) -> SubmittedWorkflow:
         jobs = SubmittedJobs(workflow["steps"], answer["jobs"], answer.get("similar", {}))
         return {"jobs": jobs, "notes": answer["notes"]}
 

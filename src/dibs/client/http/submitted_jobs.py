@@ -50,7 +50,7 @@ class SubmittedJobs(Mapping[str, "JobJson"]):
         return job
 
 
-class Submitted(TypedDict):
+class SubmittedWorkflow(TypedDict):
     """What the request makes of a `SubmittedJson`."""
 
     jobs: SubmittedJobs

@@ -12,8 +12,8 @@ from heapq import heappop, heappush
 
 from msgspec.structs import replace
 
+from dibs.core.claims.expired_tasks import ExpiredTasks
 from dibs.core.claims.offers import filled
-from dibs.core.claims.orphans import Orphans
 from dibs.core.claims.timeline import Timeline
 from dibs.core.due_times import DueTimes
 from dibs.core.events import EventContext
@@ -69,7 +69,7 @@ class Claims:
         self._guarantees = guarantees
         self.live: dict[int, Claim] = {}
         """The claims that have not ended, or that still hold capacity."""
-        self.orphans = Orphans(context, tasks, runs, self.live, fleet.pools.open)
+        self.expired_tasks = ExpiredTasks(context, tasks, runs, self.live, fleet.pools.open)
         self.open: dict[int, WorkerState] = {}
         """Maps each open claim to its inside, as a worker."""
         self.waiting: dict[int, TaskRange] = {}
@@ -328,7 +328,7 @@ class Claims:
         for run in runs:
             if run.attempt.stop is None and run not in staying:
                 self._evict(run)
-        self.orphans.fail(claim.id)
+        self.expired_tasks.fail(claim.id)
         if len(staying) < len(runs):
             self._ending[claim.id] = None
             return
@@ -336,7 +336,7 @@ class Claims:
         if inner:
             self._vacate(claim, staying)
         del self.live[claim.id]
-        self.orphans.forget(claim.id)
+        self.expired_tasks.forget(claim.id)
 
     def _vacate(self, claim: Claim, staying: list[ActiveAttempt]) -> None:
         parent_claim = self.open.pop(claim.id).parent_claim

@@ -59,7 +59,7 @@ def explain(
         return why
     elif run:
         why.add("next", f"It has been sent to {run.worker.name}, and starts when a task there ends.")
-    elif task_range.spec.claim in core.claims.orphans.unfinished:
+    elif task_range.spec.claim in core.claims.expired_tasks.unfinished:
         why.add("about to fail", f"It is about to fail, because {expiry(task_range.spec.claim)}.")
     elif task_range.spec.claim and core.fleet.confines(task_range.spec):
         _step_waits(why, task_range.spec)

@@ -63,7 +63,7 @@ class JobCommands:
                 # The claim ended after the submission was accepted, and has failed the earlier pieces' jobs.
                 outcome = Outcome(self._context.now, Reason.EXPIRED, detail=expiry(spec.claim))
                 self._tasks.finish(job.task_ranges[0], State.FAILED, outcome)
-                self._claims.orphans.forget(spec.claim)
+                self._claims.expired_tasks.forget(spec.claim)
             else:
                 self._enter(job, list(job.task_ranges), event)
             if job.id not in self._tasks.jobs:  # It has ended already, and later jobs may depend on it.

@@ -11,7 +11,7 @@ import pytest
 from dibs import InvalidError, NotAllowedError, NotFoundError, UnreachableError
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.core.claims import orphans
+from dibs.core.claims import expired_tasks
 from dibs.core.jobs.dependencies import MOST_AT_ONCE
 from dibs.server.jobs.bulk.pieces import PIECE
 from dibs.system.home import Home
@@ -138,7 +138,7 @@ def test_the_end_of_a_claim_is_answered_once_all_of_its_jobs_have_failed(shared,
     else:
         claim = call(requests.take_lease({}))["id"]
     step = {"command": ["true"], "hold": True, kind: claim}
-    steps = {f"s{n}": step for n in range(2 * orphans.MOST_AT_ONCE + 2)}
+    steps = {f"s{n}": step for n in range(2 * expired_tasks.MOST_AT_ONCE + 2)}
     first = call(requests.submit_workflow({"steps": steps}))["jobs"]["s0"]["id"]
     end = requests.cancel_booking(claim, only=True) if kind == "booking" else requests.release_lease(claim)
     assert call(end)["jobs"] == []

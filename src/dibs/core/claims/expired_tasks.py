@@ -18,7 +18,7 @@ from dibs.model.text.timestamps import NEVER
 MOST_AT_ONCE = 1000
 
 
-class Orphans:
+class ExpiredTasks:
     """Tracks the ended claims that still have tasks to fail."""
 
     def __init__(
@@ -40,7 +40,7 @@ class Orphans:
         self.unfinished = {claim: None for claim in self._tasks.members if claim not in self._live}
 
     def fail(self, claim: int) -> None:
-        """Fails the tasks of a claim that has ended, or as many of them as this event has room for."""
+        """Fails the tasks of a claim that has ended, or as many of them as one event may change."""
         if claim not in self.unfinished and claim in self._tasks.members and not self._fail_some(claim):
             self.unfinished[claim] = None
 
@@ -58,12 +58,12 @@ class Orphans:
 
     def _fail_some(self, claim: int) -> bool:
         """Returns whether that was all of them."""
-        room = MOST_AT_ONCE - len(self._context.changes.task_ranges)
+        allowed = MOST_AT_ONCE - len(self._context.changes.task_ranges)
         if claim in self._pool_bookings:  # Its tasks are in the ordinary queue, where any could start.
-            room = NEVER
+            allowed = NEVER
         waiting: list[TaskRange] = []
         for task_range in self._tasks.in_claim(claim):
-            if len(waiting) >= room:
+            if len(waiting) >= allowed:
                 break
             if task_range.state is State.PREPARING:
                 self._runs.stop(self._runs.by_range[task_range], Reason.EXPIRED)
@@ -73,4 +73,4 @@ class Orphans:
         outcome = Outcome(self._context.now, Reason.EXPIRED, detail=expiry(claim))
         for task_range in waiting:
             self._tasks.finish(task_range, State.FAILED, outcome)
-        return len(waiting) < room
+        return len(waiting) < allowed

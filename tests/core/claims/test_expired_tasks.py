@@ -3,7 +3,7 @@
 import pytest
 
 from dibs.core import events
-from dibs.core.claims import orphans
+from dibs.core.claims import expired_tasks
 from dibs.core.scheduler import Scheduler
 from dibs.model.records import Snapshot
 from dibs.model.states import Reason, State
@@ -14,7 +14,7 @@ NAMES = [f"j{number}" for number in range(10)]
 
 @pytest.fixture(autouse=True)
 def three_at_once(monkeypatch):
-    monkeypatch.setattr(orphans, "MOST_AT_ONCE", 3)
+    monkeypatch.setattr(expired_tasks, "MOST_AT_ONCE", 3)
 
 
 def tick_until_done(site):
