@@ -37,11 +37,12 @@ def queue_length():
     short_us, short_rate, long_us, long_rate = _medians((*_measure(short), *_measure(long)) for _ in range(3))
     print(f"  10,000 workers, 10,000 queued: {short_us:.0f} us an event, {short_rate:,.0f} placements/s")
     print(f"  10,000 workers, 1,000,000 queued: {long_us:.0f} us an event, {long_rate:,.0f} placements/s")
-    batch_us, batch_rate = _medians(_measure(long, batch=32) for _ in range(3))
-    print(f"  the same, in batches of 32: {batch_us:.0f} us an event, {batch_rate:,.0f} placements/s")
     # By now an earmarked worker usually has free capacity, so no walk of the best lanes can be left out.
-    later_us, later_rate = _medians(_measure(long) for _ in range(3))
-    print(f"  one at a time again, later: {later_us:.0f} us an event, {later_rate:,.0f} placements/s")
+    # The two ways take turns, so that a change in the machine's speed affects both alike.
+    rounds = [(*_measure(long, batch=32), *_measure(long)) for _ in range(3)]
+    batch_us, batch_rate, later_us, later_rate = _medians(rounds)
+    print(f"  the same later, in batches of 32: {batch_us:.0f} us an event, {batch_rate:,.0f} placements/s")
+    print(f"  the same later, one at a time: {later_us:.0f} us an event, {later_rate:,.0f} placements/s")
     print(f"  ratio {long_us / short_us:.2f}; {size:.0f} bytes a queued job")
 
 

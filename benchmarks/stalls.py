@@ -257,9 +257,10 @@ def _bookings_on_a_fleet():
             meter.call(requests.add_booking(nightly | {"needs": {"require": [f"name={name}"]}}))
         meter.measure("book check --cron, on 100 workers", requests.check_booking(nightly))
         meter.measure("book add --cron, the same", requests.add_booking(nightly))
-        steps = {f"s{n}": {"command": ["true"], "time": "1m"} for n in range(500)}
-        workflow = {"asap": True, "workflow": {"steps": steps}}
-        meter.measure("book add --workflow, 500 steps, the same", requests.add_booking(workflow))
+        for count in (500, limits.STEPS):
+            steps = {f"s{n}": {"command": ["true"], "time": "1m"} for n in range(count)}
+            workflow = {"asap": True, "workflow": {"steps": steps}}
+            meter.measure(f"book add --workflow, {count:,} steps, the same", requests.add_booking(workflow))
 
 
 def second_client(kinds=(_bookings, _many_jobs, _booked_jobs, _usage, _arrays), running=True):
