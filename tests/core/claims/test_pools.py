@@ -337,17 +337,47 @@ def test_what_is_held_beyond_a_quota_is_taken_back_for_a_job_that_waits(site):
     assert site.running() == {"greedy.0", "modest.0"} and not site.told_to_stop()
 
 
-def test_what_a_user_holds_and_what_is_kept_for_them_are_together_within_their_quota(site):
+def _behind_preemptible_work(licences, holder):
+    """Ada's job needs her whole quota, which preemptible tasks hold. Bob has a stream of short tasks."""
+    site = FakeSite(pools=(("licence", licences),))
+    site.worker(cpu=32)
+    if holder == "ada":
+        site.quota("ada", resource=TWO)
+    else:
+        site.group("lab", f"ada {holder}", resource=TWO)
+    site.submit("held", tasks=50, max_running=2, resource=ONE, preemptible=True, user=holder)
+    site.submit("early", resource=ONE, time="30m", user="bob")
+    site.submit("stream", tasks=50, resource=ONE, time="1h", user="bob")
+    site.submit("first", resource=TWO, time="1h", priority=10)
+    return site
+
+
+@pytest.mark.parametrize("holder", ["ada", "cyd"])
+def test_nothing_beyond_a_quota_is_kept_for_a_job_that_must_wait_for_preemptible_work_anyway(holder):
+    site = _behind_preemptible_work(3, holder)
+    site.finish("early")
+    assert site.running() == {"held.0", "held.1", "stream.0"}
+    site.finish("held.0")
+    assert site.running() == {"held.1", "stream.0"}
+    site.finish("stream.0")
+    assert site.running() == {"held.1", "first"}
+
+
+@pytest.mark.parametrize("holder", ["ada", "cyd"])
+def test_a_job_that_could_start_beside_preemptible_work_is_not_overtaken(holder):
+    site = _behind_preemptible_work(4, holder)
+    site.finish("early")
+    site.finish("stream.0")
+    assert "first" in site.running() and "stream.1" not in site.started
+
+
+def test_no_job_counts_on_a_stop_for_which_there_is_no_time(site):
     site.quota("ada", resource=ONE)
-    site.submit("busy", cpu=4, require=["name=a"], user="eve")
-    site.submit("held", resource=ONE, preemptible=True, priority=1)
-    site.submit("first", resource=ONE, require=["name=a"], priority=1)
-    site.submit("modest", tasks=3, resource=ONE, user="bob")
-    assert site.running() == {"busy", "held", "modest.0"}
-    site.finish("held")
-    assert site.running() == {"busy", "modest.0"}
-    site.finish("busy")
-    assert site.running() == {"first", "modest.0"}
+    site.submit("held", resource=ONE, preemptible=True, grace="10m")
+    site.book("booked", "1h", "1h", resource=ONE, alone=True)
+    site.pass_time("59m58s")
+    site.submit("modest", resource=ONE, time="2h", user="bob")
+    assert site.running() == {"held"} and not site.told_to_stop()
 
 
 @pytest.mark.parametrize(("quota", "starts"), [(ONE, True), (TWO, False)])

@@ -7,14 +7,25 @@ it starts. Until then, the attempts and what is promised would together keep oth
 from dibs.core.queue.fair_share import Share, least_left
 from dibs.core.queue.shares import Shares
 from dibs.core.workers.active_attempt import ActiveAttempt
-from dibs.core.workers.site_pools import SitePools
+from dibs.core.workers.site_pools import Excess, SitePools
 from dibs.model.records import SchedulingSpec
 
 
-def excess_of(shares: Shares, spec: SchedulingSpec, name: str, needed: int) -> int:
-    """Returns how much of a task's need for one pool exceeds a quota, beside all that is held now."""
-    unused = (share.quota_unused().get(name, needed) for share in shares.limiting(spec.user, spec.group))
-    return needed - max(0, min([needed, *unused]))
+def excess_of(shares: Shares, spec: SchedulingSpec, name: str, needed: int, attainable: int) -> Excess:
+    """Returns what a task's part of one pool exceeds a quota by, if the task must wait for that work anyway.
+
+    A task that could start beside its quota's preemptible attempts keeps its whole part, since other users'
+    short tasks could otherwise overtake it for ever.
+    """
+    for share in () if spec.preemptible else reversed(shares.limiting(spec.user, spec.group)):
+        preemptible = share.held.get(name, 0) - share.charged.get(name, 0)
+        unused = max(0, share.quota_unused().get(name, needed))
+        if needed > max(unused, attainable - preemptible):
+            group = shares.group_of(spec.user, spec.group)
+            return Excess(
+                needed - unused, shares.groups[group].members if group and share.is_group else (spec.user,)
+            )
+    return Excess()
 
 
 def pushed_beyond(shares: Shares, pools: SitePools) -> dict[ActiveAttempt, int]:

@@ -214,9 +214,7 @@ class Quotas:
                 first,
                 self._reserve(name, first, needed),
                 next(filter(could_start, others), None),
-                0
-                if first.spec.preemptible
-                else pool_quotas.excess_of(self._shares, first.spec, name, needed),
+                pool_quotas.excess_of(self._shares, first.spec, name, needed, pools.attainable(name, first)),
             )
         seen = left, pools.version if self._pool_timeline else 0
         if (division, seen) != (pools.divisions.get(name), self._seen.get(name)):

@@ -21,6 +21,13 @@ from dibs.model.resources import Amounts, Shape
 from dibs.model.text.timestamps import NEVER
 
 
+class Excess(NamedTuple):
+    """The part of a lane's need that is beyond a quota, and the users who share that quota."""
+
+    amount: int = 0
+    users: tuple[str, ...] = ()
+
+
 class PoolDivision(NamedTuple):
     """How one pool is divided between the first lane that needs it and the other lanes."""
 
@@ -29,12 +36,12 @@ class PoolDivision(NamedTuple):
     """Each time at which the first lane may start, or 0 for now, with what others may still hold then."""
     second: Lane | None = None
     """The next lane of another user. Work beyond a quota must leave that lane its part too."""
-    excess: int = 0
-    """What the first lane's part exceeds its quota by. That is not kept from other users within theirs."""
+    excess: Excess = Excess()
+    """What is not kept for the first lane from work that is within another quota."""
 
     def left_until(self, end: int, free: int, user: str, beyond_quota: bool = False) -> int:
         """Returns how much of what is free a user's other work may hold until that time."""
-        spared = 0 if beyond_quota or (self.first and self.first.spec.user == user) else self.excess
+        spared = 0 if beyond_quota or user in self.excess.users else self.excess.amount
         return min([free, *(rest + spared for start, rest in self.reserved if end > start)])
 
 
@@ -134,7 +141,8 @@ class SitePools(WorkerState):
 
     def held_until(self, run: ActiveAttempt, now: int) -> int:
         """Returns when others may count on an attempt's part. One that should have ended counts for now."""
-        return max(now + 1, min(run.ends_at, self.beyond_quota_at.get(run, NEVER)))
+        stopped_at = max(self.beyond_quota_at.get(run, NEVER), now + run.short_grace_ms)
+        return max(now + 1, min(run.ends_at, stopped_at))
 
     def first_gap(self, spec: SchedulingSpec, timeline: Timeline, after: int) -> tuple[int, Capacity] | None:
         """Finds the first time at which the pools are certain to let a task start, and what is free then."""
