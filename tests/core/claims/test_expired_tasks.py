@@ -49,6 +49,19 @@ def test_no_job_starts_in_a_lease_that_has_ended(site):
     assert {site.reason(name) for name in NAMES} == {Reason.EXPIRED} and site.started == ["j0", "outside"]
 
 
+def test_no_job_prepares_in_a_lease_that_has_ended(site):
+    site.worker(cpu=2)
+    site.lease("lease", cpu=2)
+    site.submit("running", inside="lease", grace="30s")
+    for name in NAMES:
+        site.submit(name, inside="lease", cpu=2)
+    site.submit("cleanup", inside="lease", prepares=True, after_any="j0")
+    site.release("lease")
+    assert site.state("cleanup") is State.QUEUED
+    tick_until_done(site)
+    assert site.reason("cleanup") is Reason.EXPIRED
+
+
 def test_a_new_scheduler_fails_the_rest(site):
     site.worker(cpu=1)
     site.book("booking", "1h", "1h")

@@ -34,7 +34,7 @@ from dibs.model.policy import Policy, Strategy
 from dibs.model.protocol.worker_messages import Discard
 from dibs.model.records import SchedulingSpec, TaskRange
 from dibs.model.resources import CPU
-from dibs.model.states import ENDED, Reason, State
+from dibs.model.states import ENDED, ClaimState, Reason, State
 
 _LOAD_WEIGHT = 0.5
 """Weighs a worker's load against the part of a task's inputs that it has.
@@ -155,7 +155,8 @@ class PreparePlacement:
         ):
             return "max-running"
         if self._fleet.confines(spec):
-            return None if spec.claim in self._claims.open else "claim"
+            claim = self._claims.live.get(spec.claim or 0)
+            return None if claim and claim.state is ClaimState.ACTIVE else "claim"
         site = self._fleet.pools
         quota = dict(site.undrawn(spec, tuple(self._shares.quota_left(spec, self._context.now).items())))
         pools = {
