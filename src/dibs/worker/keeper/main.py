@@ -364,6 +364,8 @@ class Keeper:
 
     def _spawn(self, attempt: _CurrentAttempt) -> None:
         start = attempt.launch.start
+        if self._journal.unwritten:  # Setting a command up may wait for a slow file system.
+            self._write_results()
         self._calls.stop_interpreter()
         self._pipes.close()
         with ExitStack() as stack:
