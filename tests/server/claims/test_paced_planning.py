@@ -3,20 +3,26 @@
 import asyncio
 import cProfile
 import pstats
+from copy import copy
 from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from dibs.config.settings import parse_settings
 from dibs.core import events
+from dibs.core.claims import expired_tasks
 from dibs.model.errors import BusyError
 from dibs.model.jobs.spec import JobSpec, Workflow
 from dibs.model.protocol.worker_messages import Report
 from dibs.model.records import WorkerInfo
+from dibs.model.text.units import MINUTE
 from dibs.server.api.principal import Principal
 from dibs.server.claims import paced_planning
-from dibs.server.claims.schemas import BookingSpec
+from dibs.server.claims.booking_plan import Plan
+from dibs.server.claims.booking_routes import cancel_booking
+from dibs.server.claims.schemas import BookingChange, BookingSpec, Cancellation, When
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs import submit
 from dibs.store.db.connect import open_database
@@ -128,6 +134,68 @@ def test_a_worker_may_be_removed_during_the_draft(run):
         assert [one.worker for one in (await series).bookings] == ["w1"] * DAYS
 
     run(test, workers=2)
+
+
+def test_a_series_that_may_preempt_spares_what_was_booked_during_its_draft_if_a_worker_is_free(run):
+    async def test(site):
+        site.context.caller = Principal("root", admin=True)
+        series = asyncio.create_task(site.book(replace(DAILY, preempt=True)))
+        await asyncio.sleep(0)
+        bob = copy(site)
+        bob.context = SimpleNamespace(commit_loop=site.loop, caller=Principal("bob", admin=False))
+        await bob.book(BookingSpec(at="2099-03-01 09:30", length="1h"))
+        plan = await series
+        assert plan.displaced == [] and plan.bookings[0].worker == "w1"
+
+    run(test, workers=2)
+
+
+def test_a_draft_begins_again_when_the_scheduler_is_reloaded(run):
+    async def test(site):
+        (single,) = (await site.book(BookingSpec(at="2099-03-15 09:30", length="1h"))).bookings
+        series = asyncio.create_task(site.book(DAILY))
+        await asyncio.sleep(0)
+        site.loop.use_settings(parse_settings({"placement": "spread"}))
+        await site.join(1)
+        await site.apply(events.EndClaims([single.id]))
+        assert len((await series).bookings) == DAYS
+
+    run(test, workers=1)
+
+
+def test_a_series_may_move_to_another_worker_while_its_change_is_drafted(run):
+    async def test(site):
+        first, change = (await site.book(DAILY)).bookings[0], BookingChange(extend_by="10m", series=True)
+
+        def search(plan):
+            return plan.change(site.loop.store.queries.claim(first.id), change)
+
+        changing = asyncio.create_task(paced_planning.commit(site.context, When(), search, Plan.take))
+        await asyncio.sleep(0)
+        await site.apply(events.Left("w0", stopping=True), events.Remove("w0"))
+        await changing
+        assert [one.end - one.start for one in site.calendars()["w1"]] == [70 * MINUTE] * DAYS
+
+    run(test, workers=2)
+
+
+def test_a_cancel_that_is_stored_succeeds_though_the_server_stops_before_its_jobs_have_failed(
+    run, monkeypatch
+):
+    async def test(site):
+        loop, caller = site.loop, site.context.caller
+        (booking,) = (await site.book(BookingSpec(at="2099-03-15 09:30", length="1h"))).bookings
+        steps = {f"s{number}": JobSpec(command=["true"], booking=str(booking.id)) for number in range(20)}
+        jobs = submit.validated_jobs(loop, caller, Workflow(steps))
+        await loop.transact(lambda: submit.Submission(loop, caller, jobs).commit())
+        site.context.check_own = lambda *_: None
+        cancel = asyncio.create_task(cancel_booking.fn(site.context, str(booking.id), Cancellation()))
+        await asyncio.sleep(0)
+        await loop.close()
+        assert (await cancel).state == "cancelled" and loop.view.is_passing_on
+
+    monkeypatch.setattr(expired_tasks, "MOST_AT_ONCE", 3)
+    run(test, workers=1)
 
 
 def test_a_cancelled_draft_leaves_nothing_on_the_calendars(run):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -67,6 +68,7 @@ class Plan:
         self._found: list[tuple[Claim, bool]] = []
         """Every slot that was found, even if it was then planned again, with whether it had to be later."""
         self._drafted: list[tuple[Claim, bool]] = draft._found if draft else []
+        self._drafted_displaced: set[int] = set(draft.displaced if draft else ())
         self._shifts_ms: list[int] = [0, self._now - draft._now] if draft else []
         """How far the draft's slots may have moved, with the shift that served last in front."""
         self.misses = 0
@@ -189,14 +191,14 @@ class Plan:
             raise InvalidError("downtime takes a whole worker, so it has no needs")
         if change.series and not booking.recurs:
             raise InvalidError(f"{booking.kind} {booking.id} is not one of a recurring series")
-        others = self._commit_loop.view.claims.values() if change.series else ()
-        later = [one for one in others if one.series == booking.series and one.id > booking.id]
+        claims = self._commit_loop.view.claims
+        others = claims.values() if change.series else ()
+        ids = sorted(one.id for one in others if one.series == booking.series and one.id > booking.id)
+        # Each is looked up in its turn, since it may move or end while a draft pauses.
+        later = (one for one in map(claims.get, ids) if one and one.state in LIVE_CLAIM)
         self._search_helps = False
         with self._planner.pencil() as pencil:
-            for one in [
-                booking,
-                *sorted((one for one in later if one.state in LIVE_CLAIM), key=lambda c: c.id),
-            ]:
+            for one in chain([booking], later):
                 if not self._resize(
                     self._times.shifted(one, start - booking.start, end - booking.end), change
                 ):
@@ -270,7 +272,7 @@ class Plan:
             worker, end = wanted.worker or drafted.worker, start + wanted.end - wanted.start
             with suppress(NotAllowedError):  # It may not displace what is there now.
                 answer = self._search(replace(wanted, worker=worker, start=start, end=end), asap=False)
-                if answer.booking:
+                if answer.booking and self._drafted_displaced.issuperset(answer.displaced):
                     if delayed and shift_ms != self._shifts_ms[0]:
                         self._shifts_ms.reverse()
                     return answer

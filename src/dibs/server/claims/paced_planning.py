@@ -27,14 +27,19 @@ _MOST_MISSES = 5
 
 async def draft(context: RequestContext, when: When, search: Callable[[Plan], Search]) -> Plan:
     """Plans in turns. Each slot was free when it was found, but may have been taken since."""
-    plan, pause_at = Plan(context.commit_loop, context.caller, when), perf_counter() + TURN_S
-    with closing(search(plan)) as steps:
-        for _ in steps:
-            if perf_counter() > pause_at:
-                with plan.suspended():
-                    await asyncio.sleep(_PAUSE_S)
-                pause_at = perf_counter() + TURN_S
-    return plan
+    while True:
+        view, plan = context.commit_loop.view, Plan(context.commit_loop, context.caller, when)
+        pause_at = perf_counter() + TURN_S
+        with closing(search(plan)) as steps:
+            for _ in steps:
+                if perf_counter() > pause_at:
+                    with plan.suspended():
+                        await asyncio.sleep(_PAUSE_S)
+                    if context.commit_loop.view is not view:
+                        break  # The scheduler was reloaded, and this plan reads the old one.
+                    pause_at = perf_counter() + TURN_S
+            else:
+                return plan
 
 
 async def commit(

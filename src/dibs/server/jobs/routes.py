@@ -15,7 +15,7 @@ from dibs.core import events
 from dibs.core.events import Target
 from dibs.model import limits
 from dibs.model.access.roles import Role
-from dibs.model.errors import InvalidError, StoreError, UnreachableError
+from dibs.model.errors import InvalidError
 from dibs.model.jobs.ids import Indices, parse_id
 from dibs.model.jobs.spec import JobSpec, Workflow
 from dibs.model.resources import shape_to_json
@@ -363,8 +363,7 @@ async def cancel(context: RequestContext, data: Cancelling) -> Changed:
     changed = await disk_reserve.with_reserve(
         context.process.home, lambda: _change_many(context, change, data.ids)
     )
-    with suppress(StoreError, UnreachableError):  # The cancel is stored, and the rest follows from it.
-        await large_changes.finish_passing_on(context.commit_loop)
+    await large_changes.finish_passing_on(context.commit_loop)
     return changed
 
 

@@ -85,7 +85,7 @@ def _pieces(change: JobChange, targets: list[tuple[Target, int]]) -> Iterator[Jo
 async def retry(context: RequestContext, request: Retry) -> Changed:
     """Retries tasks, in several commits if there are very many."""
     commit_loop, caller = context.commit_loop, context.caller
-    await finish_passing_on(commit_loop)
+    await _pass_on(commit_loop)
     change = JobChange("retry", caller, request.states, retry_request=replace(request, ids=[]))
     plan, targets = RetryPlan(commit_loop, caller, request), await _targets(context, change, request.ids)
     async for _ in paced(plan.work_out(targets)):
@@ -154,7 +154,15 @@ async def finish(commit_loop: CommitLoop) -> None:
 
 
 async def finish_passing_on(commit_loop: CommitLoop) -> None:
-    """Waits until the scheduler has passed the ends of jobs and claims on to all that waited for them."""
+    """Waits until the ends of jobs and claims have reached all that waited for them, if they can.
+
+    Those ends are stored, and the rest follows from them, so a failure here must not fail their request.
+    """
+    with suppress(StoreError, UnreachableError):
+        await _pass_on(commit_loop)
+
+
+async def _pass_on(commit_loop: CommitLoop) -> None:
     while commit_loop.view.is_passing_on:
         await commit_loop.transact(partial(commit_loop.apply, Tick()))
 
