@@ -94,9 +94,10 @@ def test_srun_on_two_nodes_succeeds_or_fails_with_its_job(on_path, stdin):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("size", ["-n2", "-N2"])
+@pytest.mark.parametrize("size", ["-n2", "-N2", "-N2 --overlap"])
 def test_ctrl_c_cancels_and_shows_the_tasks_last_words(on_path, size):
-    task = f'trap "sleep 0.5; echo saved; exit" TERM; echo $$ > pid$SLURM_PROCID; {gate("never")}'
+    # The second task takes longer to save than the first.
+    task = f'trap "sleep $SLURM_PROCID.5; echo saved; exit" TERM; echo $$ > pid$SLURM_PROCID; {gate("never")}'
     command = start(f"exec srun {size} bash -c '{task}' < <(true)")
     pids = pid_in("pid0"), pid_in("pid1")
     command.send_signal(signal.SIGINT)

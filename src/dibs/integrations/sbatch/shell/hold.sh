@@ -12,10 +12,15 @@ leave_if_released() {
     exit "$(<"$_folder/released")"
 }
 
-# A keeper sends no TERM to what came through a tunnel, and kills it when this script ends.
+# A keeper sends no TERM to what came through a tunnel, and kills it when this script ends. So this waits for
+# each step's srun, which outlasts the tasks on this node while it copies the output of the other nodes.
 end_steps() {
+    local step
     signal_tasks TERM '*'
     while compgen -G "$_folder/running/*" >/dev/null; do sleep 0.1; done
+    for step in "$_folder"/held/*; do
+        while [[ -e $step ]] && kill -0 "${step##*/}" 2>/dev/null; do sleep 0.1; done
+    done
     exit 143
 }
 

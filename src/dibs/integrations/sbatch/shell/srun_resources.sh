@@ -148,7 +148,8 @@ find_resources() {
 take_resources() {
     local slot
     sharing=${given[overlap]}$SLURM_OVERLAP$SLURM_STEP_ID
-    [[ $sharing ]] && find_resources && return
+    # A step that shares holds nothing, but its file tells hold.sh that it runs.
+    [[ $sharing ]] && find_resources && true >"$_folder/held/$$" && return
     {
         flock 8 2>/dev/null
         until find_resources; do sleep 0.1; done
