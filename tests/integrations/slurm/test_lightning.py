@@ -34,7 +34,9 @@ class Line(lightning.LightningModule):
     def training_step(self, batch, index):
         if not restarts and self.global_step >= 3:
             Path(f"training.{self.global_rank}").touch()
-            time.sleep(0.2)
+            # Lightning's handler waits for all ranks, so it hangs if one is exchanging gradients just then.
+            while not self.trainer.received_sigterm:
+                time.sleep(0.05)
         return ((self.layer(batch) - 2 * batch) ** 2).mean()
 
 

@@ -94,6 +94,7 @@ def test_the_driver_is_not_called_unless_the_memory_is_known_to_fit(keeper, cuda
         card.set(errors={"nvmlDeviceGetComputeRunningProcesses_v3": nvml_errors.NOT_SUPPORTED})
     elif lack == "running":
         os.kill(pids[0], signal.SIGSTOP)
+        until(lambda: psutil.Process(pids[0]).status() == psutil.STATUS_STOPPED)
     assert {
         "ram": "it has 2MiB of GPU memory, and its worker has only 1MiB of RAM to spare",
         "size": "NVML does not say how much",
