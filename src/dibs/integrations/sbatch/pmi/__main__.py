@@ -29,9 +29,9 @@ class NodeServer:
     def __init__(self, folder: StepFolder, shell: list[str]) -> None:
         self._shell = shell
         self._folder, self._server = folder, PmiServer(folder.name, folder.nodes, folder.ranks)
-        self._poll, self._job_is_ending, self._heard_at = select.poll(), False, 0.0
+        self._poll, self._job_is_ending, self._heard_at = select.epoll(), False, 0.0
         self._woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._poll.register(self._woken, select.POLLIN)
+        self._poll.register(self._woken, select.EPOLLIN)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGTERM, *_FOR_THE_TASKS):
             signal.signal(number, self._note_signal)
@@ -48,7 +48,7 @@ class NodeServer:
 
     def _connect(self, rank: int) -> int:
         self._sockets[rank], theirs = socket.socketpair()
-        self._poll.register(self._sockets[rank], select.POLLIN)
+        self._poll.register(self._sockets[rank], select.EPOLLIN)
         with theirs:
             return fcntl.fcntl(theirs, fcntl.F_DUPFD, _LOWEST_FD)
 
@@ -70,8 +70,10 @@ class NodeServer:
         server, pause_ms = self._server, None
         if server.all_in_barrier:
             pause_ms = min(_SHORTEST_PAUSE_MS + 100 * (time.monotonic() - self._heard_at), _LONGEST_PAUSE_MS)
-        ready = dict(self._poll.poll(pause_ms))
-        for rank in [rank for rank, one in self._sockets.items() if one.fileno() in ready]:
+        # epoll lists the sockets in the order of their events, so the first task to end is the one blamed.
+        ready = dict(self._poll.poll(pause_ms and pause_ms / 1000))
+        ranks = {one.fileno(): rank for rank, one in self._sockets.items()}
+        for rank in [ranks[fd] for fd in ready if fd in ranks]:
             self._receive(rank)
         if server.all_in_barrier and (values := self._folder.exchange(server.published)) is not None:
             server.release(values)

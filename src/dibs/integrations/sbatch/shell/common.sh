@@ -124,11 +124,11 @@ run_task() {
     if [[ $label ]]; then
         local pipes=$_folder/label.$step.$task
         mkfifo "$pipes".{1,2}
-        put_label "$label" <"$pipes.1" &
-        put_label "$label" <"$pipes.2" >&2 &
+        put_label "$label" <"$pipes.1" 19>&- &
+        put_label "$label" <"$pipes.2" >&2 19>&- &
         exec >"$pipes.1" 2>"$pipes.2"
     elif [[ -e $_steps/$step/lines ]]; then
-        exec > >(trap '' TERM INT HUP USR1 USR2; copy_lines 9>&-)
+        exec > >(trap '' TERM INT HUP USR1 USR2; exec 19>&-; copy_lines 9>&-)
         copier=$!
     fi
     # In a process group of its own, all of a task gets each signal. But such a group cannot read a terminal.
@@ -138,9 +138,10 @@ run_task() {
         exec env -i "${_of_node[@]}" "$BASH" -p "$_steps/$step/command" "$@" "SLURM_TASK_PID=$BASHPID"
     ) <&0 9>&- &
     pid=$!
+    exec 19>&- # Only the task holds its PMI socket, so that the server sees which task ends first.
     if [[ -e $_steps/$step/minutes ]]; then
         set -m
-        end_at_limit "$step" "$pid" </dev/null >/dev/null 2>&9 19>&- &
+        end_at_limit "$step" "$pid" </dev/null >/dev/null 2>&9 &
         timer=$!
     fi
     set +m
