@@ -1,4 +1,4 @@
-"""Keeps a user from claiming more of a pool than their quota by way of preemptible work.
+"""Limits how far preemptible work lets a user keep others from more of a pool than the user's quota.
 
 A quota lets a job or a booking ignore its owner's preemptible attempts, since those are beyond the quota once
 it starts. Until then, the attempts and what is promised would together keep others from more than the quota.

@@ -172,8 +172,7 @@ class Keeper:
                 self._start_prefetched()
             elif self._attempt and self._attempt.result:
                 self._finish(self._attempt, self._attempt.result)
-            if self._journal.unwritten:
-                self._write_results()
+            self._write_results()
             self._prefetch.drop_if_late(clock.now())
 
     def _wait_ms(self) -> int | None:
@@ -364,8 +363,7 @@ class Keeper:
 
     def _spawn(self, attempt: _CurrentAttempt) -> None:
         start = attempt.launch.start
-        if self._journal.unwritten:  # Setting a command up may wait for a slow file system.
-            self._write_results()
+        self._write_results()  # Setting a command up may wait for a slow file system.
         self._calls.stop_interpreter()
         self._pipes.close()
         with ExitStack() as stack:
@@ -469,8 +467,9 @@ class Keeper:
 
     def _write_results(self) -> None:
         """Journals the results. One that a full disk refuses stays in memory, and keeps the keeper alive."""
-        with suppress(OSError):
-            self._journal.write()
+        if self._journal.unwritten:
+            with suppress(OSError):
+                self._journal.write()
 
     def _send(self, message: FromKeeper) -> None:
         if self._worker:
@@ -484,8 +483,7 @@ class Keeper:
 
     def _flush(self) -> None:
         assert self._worker
-        if self._journal.unwritten:
-            self._write_results()
+        self._write_results()
         with suppress(OSError):
             self._worker.sendall(b"".join(self._unsent))
         self._unsent.clear()
