@@ -428,6 +428,17 @@ def test_a_pool_and_a_worker_are_taken_back_at_the_same_time(site):
     assert site.started == ["pool", "cpus", "modest"]
 
 
+def test_a_job_for_which_a_pool_is_taken_back_keeps_a_free_worker_and_preempts_on_no_other(site):
+    site.quota("ada", cpu=1)
+    site.submit("pool", cpu=2, resource=TWO, preemptible=True, require=["name=a"], grace="10s")
+    site.submit("cpus", cpu=2, preemptible=True, require=["name=a"], grace="1m")
+    site.submit("modest", cpu=4, resource=ONE, user="bob")
+    site.submit("more", cpu=4, preemptible=True)
+    assert site.told_to_stop() == {"pool"}
+    site.finish("pool")
+    assert site.where()["modest"] == "b"
+
+
 @pytest.mark.parametrize("options", [{}, {"service": True}, {"pausable": True}])
 def test_a_job_beyond_its_quota_of_cpus_gives_a_pool_back_too(site, options):
     site.quota("ada", cpu=1)

@@ -134,3 +134,14 @@ def test_a_victim_does_not_restart_in_capacity_that_the_preemptor_needs_beside_a
         if stopping := site.told_to_stop():
             site.finish(min(stopping))
     assert "urgent" in site.running()
+
+
+def test_of_two_long_graces_a_job_waits_for_the_shorter(site):
+    for name in "ab":
+        site.worker(name, cpu=3)
+    site.submit("cancelled", cpu=2, grace="300d", require=["name=a"])
+    site.submit("beside", preemptible=True, require=["name=a"])
+    site.submit("victim", cpu=2, preemptible=True, grace="5m")
+    site.cancel("cancelled")
+    site.submit("urgent", cpu=2, priority=1)
+    assert site.told_to_stop() == {"cancelled", "victim"}

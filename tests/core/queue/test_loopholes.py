@@ -216,3 +216,59 @@ def test_questions_on_an_idle_site_use_the_time_of_the_question(site):
     assert site.check("0s", "30m", user="bob", gpu=8).booking
     assert not site.offers(user="eve", gpu=1)
     assert any(reason.endswith("needs the rest, in 10h.") for reason in site.why("waits").reasons)
+
+
+def short_job_awaits_its_way_back(site):
+    """Bob's short job has lent all the GPUs, and waits for CPUs that his long job holds for a week."""
+    site.group("vision", "ada", guarantee={"gpu": 4})
+    site.submit("short", user="bob", cpu=8, gpu=8, time="10m")
+    site.pause("short", by="bob")
+    site.submit("week", user="bob", cpu=10, time="7d")
+    site.resume("short")
+    assert site.paused() == {"short"}
+
+
+def test_a_paused_jobs_way_back_does_not_keep_a_guarantee_waiting(site):
+    short_job_awaits_its_way_back(site)
+    site.submit("outside", user="cy", gpu=1)
+    site.submit("guaranteed", gpu=4)
+    assert site.running() == {"week", "guaranteed"}
+    site.finish("week", "guaranteed")
+    site.answer()
+    assert site.running() == {"short"}
+
+
+def test_a_guaranteed_job_preempts_beside_a_paused_jobs_way_back(site):
+    short_job_awaits_its_way_back(site)
+    site.submit("filler", user="bob", cpu=6, preemptible=True, time="1d")
+    site.submit("guaranteed", gpu=4)
+    assert site.told_to_stop() == {"filler"}
+    site.finish("filler")
+    assert "guaranteed" in site.running()
+
+
+def test_paused_short_jobs_do_not_resume_in_turn_ahead_of_a_guaranteed_job(site):
+    site.group("vision", "ada", guarantee={"gpu": 4})
+    for name in ("first", "second"):
+        site.submit(name, user="bob", gpu=8, time="50m")
+        site.pause(name, by="bob")
+    site.resume("first")
+    site.resume("second")
+    site.submit("guaranteed", gpu=4)
+    assert "job 3 is within its group's guarantee, and goes first" in " ".join(site.why("second").reasons)
+    site.finish("first")
+    site.answer()
+    assert site.running() == {"guaranteed"}
+
+
+def test_a_cancelled_jobs_long_grace_elsewhere_does_not_spare_a_pausable_job_in_a_guarantee():
+    site = FakeSite()
+    site.worker("a", cpu=4, gpus=2)
+    site.worker("b", cpu=4, gpus=2, machine={"pauses_gpus": False})
+    site.group("vision", "ada", guarantee={"gpu": 2})
+    site.submit("cancelled", user="bob", gpu=2, grace="300d", require=["name=a"])
+    site.submit("beside", user="bob", preemptible=True, require=["name=a"])
+    site.submit("pausable", user="bob", gpu=2, pausable=True)
+    site.cancel("cancelled")
+    site.submit("guaranteed", gpu=2)
+    assert site.told_to_stop() == {"cancelled", "pausable"}

@@ -134,7 +134,7 @@ def plan(lane: Lane, worker: WorkerState, now: int, pools: Timeline | None = Non
             if not (run.pausable and (amounts := run.kept_from(lane))):
                 continue
             take(now_free, amounts)
-        elif run.resumes_by is not None:
+        elif run.resumes_by is not None and not run.stays_paused_for(lane):
             take(now_free, run.lent)
             amounts += run.lent
         if not run.never_ends:
@@ -165,7 +165,7 @@ def _around_bookings(
     for run in worker.runs.values():
         if run.pausable and run.yields_to(lane):
             timeline.reserve(run.kept_from(lane), 0, run.own_end(run.task_range.spec))
-        elif run.resumes_by is not None:
+        elif run.resumes_by is not None and not run.stays_paused_for(lane):
             timeline.reserve(run.lent, now if run.resumes_by == NEVER else run.resumes_by, run.ends_at)
             length_ms = lane.spec.claim_ms
     if pools:

@@ -306,17 +306,21 @@ class Placement:
             self._review()
 
     def _preempt(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
-        # Workers with earmarks come first. Capacity may already be coming free there, so fewer attempts are
-        # stopped.
-        workers = filter(self._planner.suitability(lane), self._earmarks | self._fleet.preemptible)
+        suits, now = self._planner.suitability(lane), self._context.now
         if lane.spec.nodes > 1:
-            candidates = filter(
-                self._planner.suitability(lane), self._fleet.eligible_workers(lane.spec.shape)
+            candidates = filter(suits, self._fleet.eligible_workers(lane.spec.shape))
+            victims, made = preemption.choose_victims_for_ranks(lane, candidates, earmarks, now)
+        elif lane in self._fleet.pools.reclaimed_for and (
+            made := preemption.keep_free(
+                lane, filter(suits, self._fleet.with_capacity(lane.spec.shape)), earmarks, now
             )
-            victims, made = preemption.choose_victims_for_ranks(lane, candidates, earmarks, self._context.now)
+        ):
+            return made
         else:
-            tasks = self._may_start(lane)
-            victims, made = preemption.choose_victims(lane, tasks, workers, earmarks, self._context.now)
+            # Workers with earmarks come first. Capacity may already be coming free there, so fewer attempts
+            # are stopped.
+            workers = filter(suits, self._earmarks | self._fleet.preemptible)
+            victims, made = preemption.choose_victims(lane, self._may_start(lane), workers, earmarks, now)
         for run, paused in victims.items():
             if paused:
                 self._pause(run, preemption.pause_cause(run, lane), lane)
@@ -497,7 +501,7 @@ class Placement:
         if self._guarantees.enabled:
             free = within(free, self._guarantees.caps(lane, worker))
         if worker.paused:
-            yielding = [run for run in worker.paused if run.yields_to(lane)]
+            yielding = [run for run in worker.paused if run.stays_paused_for(lane)]
             free = beside_paused(worker, free, spec.claim_ms, now, yielding)
         if spec.nodes > 1 and held:
             held = [earmark for earmark in held if earmark.lane is not lane]

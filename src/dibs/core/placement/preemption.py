@@ -1,7 +1,7 @@
 """Chooses the preemptible attempts to stop or pause so that a blocked task can start.
 
 The fewest attempts are stopped, and among equally few the youngest, so that the least work is lost. Attempts
-that stop within a minute are preferred, and those that are already stopping count as gone.
+that stop within a minute are preferred, or else the soonest. Those that are already stopping count as gone.
 `ActiveAttempt.yields_to` decides who may preempt whom.
 
 A pausable attempt is paused, which frees only its CPUs and GPUs. It is stopped only if that will not do, and
@@ -73,6 +73,9 @@ class _WorkerPlan:
             if not (run.attempt.pauses and run.pausable and run.just_paused_in_vain(now))
         ]
         self._candidates.sort(key=lambda run: not run.pausable)
+        self._yielding += [
+            run for run in worker.paused if run.stays_paused_for(lane) and not run.yields_to(lane)
+        ]
         self.capacity = self._without(worker.free, self.leaving)
         self._taken: Capacity = {}
         self._ram_bytes = self.tasks = 0
@@ -167,11 +170,13 @@ class _WorkerPlan:
         needed = dict(self._spec.shape.least)
         return sum(min(1.0, amount / needed[name]) for name, amount in run.grant if name in needed)
 
-    def cost(self) -> tuple[bool, bool, int, int]:
+    def cost(self) -> tuple[int, bool, int, int]:
         victims = self.victims or []
         stopped = [run for run in victims if run not in self._pausing]
         lost_ms = sum(self._now - (run.attempt.started_at or 0) for run in stopped)
-        return any(run.pausable for run in stopped), self.slow, len(victims), lost_ms
+        ends = [*map(self._gone_at, victims), *(run.ends_at for run in self.leaving if run.attempt.stop)]
+        late = max(ends, default=self._now) if self.slow else 0
+        return late, any(run.pausable for run in stopped), len(victims), lost_ms
 
     def accept(self) -> Victims:
         """Plans on the chosen victims' going. Returns them, but for those that need only stay paused."""
@@ -233,6 +238,15 @@ def choose_victims(
             break
         victims |= min(possible, key=_WorkerPlan.cost).accept()
     return victims, [plan.earmark(lane) for plan in plans if plan.tasks]
+
+
+def keep_free(lane: Lane, workers: Iterable[WorkerState], earmarks: Earmarks, now: int) -> list[Earmark]:
+    """Earmarks the first worker that needs no victim, for a task that waits only for a pool to be freed."""
+    for worker in islice(workers, _MOST_WORKERS):
+        if (plan := _WorkerPlan(lane, worker, earmarks.get(worker), now)).victims == []:
+            plan.accept()
+            return [plan.earmark(lane)]
+    return []
 
 
 def choose_victims_for_ranks(

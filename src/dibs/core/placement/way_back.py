@@ -91,11 +91,15 @@ class WaysBack:
         self._guarantees.refresh()
         if exceeded(self._guarantees.caps_now(spec, worker, now), run.lent):
             return f"what is free is guaranteed to {self._guarantees.for_spec(spec, now).owed_to}"
-        for earmark in self._earmarks.get(worker, ()) if run.resumes_by is None else ():
-            if run in earmark.waits_for:  # That job needs what this attempt keeps, so it cannot go first.
+        for earmark in self._earmarks.get(worker, ()):
+            # A job that needs what this attempt keeps cannot go first.
+            if run in earmark.waits_for or not exceeded(earmark.spare, run.lent):
                 continue
-            in_time = run.remaining_ms(now) <= earmark.gap_ms(now) and not lacking(worker.free, run.lent)
-            if earmark.predates(run) and exceeded(earmark.spare, run.lent) and not in_time:
+            if run.remaining_ms(now) <= earmark.gap_ms(now) and not lacking(worker.free, run.lent):
+                continue
+            if earmark.lane.heap and not spec.preemptible and run.stays_paused_for(earmark.lane):
+                return f"{earmark.lane.noun} {earmark.job} is within its group's guarantee, and goes first"
+            if run.resumes_by is None and earmark.predates(run):
                 return f"{earmark.lane.noun} {earmark.job} has waited since before it started, and goes first"
         return None
 

@@ -137,6 +137,15 @@ class ActiveAttempt:
             return lane.guaranteed and (borrowed or not guaranteed)
         return precedence(own.priority, self.beyond_quota) < lane.precedence + borrowed
 
+    def stays_paused_for(self, lane: Lane) -> bool:
+        """Whether the lane's first task may take what this attempt needs for its way back.
+
+        Guarantees count what a paused attempt has given back as reclaimable, even if it cannot be preempted.
+        """
+        if self.task_range.spec.preemptible:
+            return self.yields_to(lane)
+        return lane.guaranteed and self.attempt.group != lane.user_group
+
     def notice_ms(self, for_guarantee: bool = False) -> int:
         """Returns how long the attempt may take to stop when it is preempted.
 
