@@ -22,6 +22,7 @@ from dibs.server.claims import site_resources
 from dibs.server.jobs import retry, validate
 from tests.simulation.checkers import held_by
 from tests.simulation.scenario import TIMEOUT_MS, Scenario
+from tests.simulation.world import START
 
 GIB = 2**30
 QUOTA = {"cpu": 3000, "gpu": 2000, "mem": 3 * GIB}
@@ -230,7 +231,7 @@ class Greedy(Scenario):
                 self._waiting = None
                 self.waits.append(now - since)
                 self.world.later(self.rng.randint(10_000, 40_000), self._ask)
-            elif self.rule != "guarantee" and (not beyond or firm - self._firm):
+            elif self.rule != "guarantee" and (not beyond or firm - self._firm or self._no_gap_on_a_gpu()):
                 self._waiting = job, now  # Waiting for work that is within its quota breaks no rule.
             grace_ms = 4000 if self.timed else SHORT_GRACE_MS
             longest_ms = grace_ms + SLACK_MS + (RECLAIM_MS if self.rule == "guarantee" else 0)
@@ -245,6 +246,19 @@ class Greedy(Scenario):
         for host in self.hosts if self.timed else ():
             for key in host.processes | host.steps:
                 expect(host.ran_ms(key) <= 94_000, f"{key} has outlasted max_time and max_grace")
+
+    def _no_gap_on_a_gpu(self):
+        """Whether claims, which are within the quota, have every GPU before the modest job could end."""
+        rows = self.checkers.rows("SELECT claim FROM claims WHERE closed_at IS NULL") if self.timed else ()
+        end = START + self.world.now + 90_000
+        taken = {
+            (claim["worker"], name)
+            for claim in (json.loads(claim) for (claim,) in rows)
+            if claim.get("holds_room") or (claim["state"] == "confirmed" and claim["start"] < end)
+            for name, _ in claim["grant"]
+            if name.startswith("gpu:")
+        }
+        return len(taken) == 2 * len(self.hosts)
 
     def _held(self):
         """Returns what the greedy members hold that cannot be preempted, and all that they hold."""
