@@ -124,6 +124,8 @@ def _many_jobs(meter):
     head = [chained["jobs"]["s0"]["id"]]
     meter.measure("cancel, the head of that chain", requests.cancel(head, False, None))
     meter.measure("retry, the head of that chain", requests.retry(head, None, None, {}))
+    timed_steps = {name: step | {"time": f"{60 + n}s"} for n, (name, step) in enumerate(steps.items())}
+    meter.measure("10,000 steps with distinct limits", requests.submit_workflow({"steps": timed_steps}))
     meter.measure("hold, 1,000 jobs", requests.hold(ids[:1000], None))
     while len(ids) < limits.IDS:
         ids += [job["id"] for job in meter.call(requests.submit_workflow(workflow))["jobs"].values()]
@@ -260,7 +262,10 @@ def _bookings_on_a_fleet():
         for count in (500, limits.STEPS):
             steps = {f"s{n}": {"command": ["true"], "time": "1m"} for n in range(count)}
             workflow = {"asap": True, "workflow": {"steps": steps}}
-            meter.measure(f"book add --workflow, {count:,} steps, the same", requests.add_booking(workflow))
+            meter.measure(f"book check --workflow, {count:,} steps", requests.check_booking(workflow))
+            booked = meter.measure("book add --workflow, the same", requests.add_booking(workflow))
+            first = booked["bookings"][0]["id"]
+            meter.measure("book cancel, of that workflow", requests.cancel_booking(first, only=False))
 
 
 def second_client(kinds=(_bookings, _many_jobs, _booked_jobs, _usage, _arrays), running=True):

@@ -233,6 +233,9 @@ class SchedulerView:
         """Whether the jobs of a claim run in its capacity. Those of a pool booking may use any worker."""
         return self.claims[claim].shape.needs_worker if claim in self.claims else bool(claim)
 
+    def tentative_bookings(self) -> list[Claim]:
+        return [self.claims[claim] for claim in self._core.claims.tentative]
+
     def end_of(self, claim: Claim) -> int:
         """Gives the time at which the claim must end, which a booking can bring forward for a lease."""
         return self._core.claims.end_of(claim)
@@ -336,8 +339,11 @@ class SchedulerView:
 
     # Checks, each of which raises the error that the matching event would
 
-    def check_submit(self, event: Submit) -> None:
-        self._core.admission.check_submit(event)
+    def check_each_spec(self, event: Submit) -> Iterator[None]:
+        return self._core.admission.check_each_spec(event)
+
+    def check_queue_space(self, event: Submit) -> None:
+        self._core.admission.check_queue_space(event)
 
     def check_requeue(self, event: Requeue) -> None:
         self._core.commands.check_requeue(event)

@@ -342,6 +342,13 @@ class Claim(Struct, eq=False, omit_defaults=True):
         """Whether the claim is one occurrence of a recurring booking."""
         return self.series is not None and not (self.step or self.joint)
 
+    @property
+    def awaits_its_series(self) -> bool:
+        """Whether the claim is held until the rest of a large series or workflow at this site is held too."""
+        return (
+            self.state is ClaimState.TENTATIVE and self.series is not None and not (self.lent or self.joint)
+        )
+
 
 SITE_POOLS = "(site)"
 """Stands in for the worker of a booking that holds only site resources. No real worker has such a name."""

@@ -15,61 +15,18 @@ from dibs.core import events
 from dibs.core.claims import expired_tasks
 from dibs.model.errors import BusyError
 from dibs.model.jobs.spec import JobSpec, Workflow
-from dibs.model.protocol.worker_messages import Report
-from dibs.model.records import WorkerInfo
 from dibs.model.text.units import MINUTE
 from dibs.server.api.principal import Principal
 from dibs.server.claims import paced_planning
-from dibs.server.claims.booking_plan import Plan
 from dibs.server.claims.booking_routes import cancel_booking
 from dibs.server.claims.schemas import BookingChange, BookingSpec, Cancellation, When
-from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs import submit
 from dibs.store.db.connect import open_database
 from dibs.store.store import Store
-from dibs.system import clock
+from tests.server.claims.idle_site import IdleSite
 
 DAYS = 20
 DAILY = BookingSpec(cron="0 9 * * *", length="1h", at="2099-03-01", repeat_until=f"2099-03-{DAYS}")
-
-
-class Site:
-    """A commit loop whose workers have one CPU each, and run nothing."""
-
-    built_in = None
-    now, steady = staticmethod(clock.now), staticmethod(clock.steady)
-
-    def __init__(self, store):
-        self.loop = CommitLoop("lab", store, parse_settings({}), self, self, pytest.fail)
-        self.context = SimpleNamespace(commit_loop=self.loop, caller=Principal("ada", admin=False))
-
-    def later(self, delay_ms, callback):
-        return asyncio.get_running_loop().call_later(delay_ms / 1000, callback).cancel
-
-    def transmit(self, worker, packet):
-        pass
-
-    async def apply(self, *some):
-        await self.loop.transact(lambda: [self.loop.apply(event) for event in some])
-
-    async def join(self, count):
-        machines = (WorkerInfo(f"w{number}", (("cpu", 1000),)) for number in range(count))
-        await self.apply(*(events.Joined(machine, Report(clock.now())) for machine in machines))
-
-    async def book(self, spec):
-        workflow = spec.workflow
-        steps = (
-            submit.validated_jobs(self.loop, self.context.caller, workflow, booked=True) if workflow else {}
-        )
-
-        def take(plan):
-            plan.take()
-            return plan
-
-        return await paced_planning.commit(self.context, spec, lambda plan: plan.new(spec, steps), take)
-
-    def calendars(self):
-        return {name: list(worker.calendar) for name, worker in self.loop.view.workers.items()}
 
 
 @pytest.fixture
@@ -79,7 +36,7 @@ def run(tmp_path, monkeypatch):
 
     def run(test, workers):
         async def main():
-            await (site := Site(store)).join(workers)
+            await (site := IdleSite(store)).join(workers)
             return await test(site)
 
         store = Store(open_database(str(tmp_path / f"{workers}.db")))
@@ -170,7 +127,7 @@ def test_a_series_may_move_to_another_worker_while_its_change_is_drafted(run):
         def search(plan):
             return plan.change(site.loop.store.queries.claim(first.id), change)
 
-        changing = asyncio.create_task(paced_planning.commit(site.context, When(), search, Plan.take))
+        changing = asyncio.create_task(paced_planning.commit(site.context, "resize", When(), search))
         await asyncio.sleep(0)
         await site.apply(events.Left("w0", stopping=True), events.Remove("w0"))
         await changing
@@ -188,7 +145,6 @@ def test_a_cancel_that_is_stored_succeeds_though_the_server_stops_before_its_job
         steps = {f"s{number}": JobSpec(command=["true"], booking=str(booking.id)) for number in range(20)}
         jobs = submit.validated_jobs(loop, caller, Workflow(steps))
         await loop.transact(lambda: submit.Submission(loop, caller, jobs).commit())
-        site.context.check_own = lambda *_: None
         cancel = asyncio.create_task(cancel_booking.fn(site.context, str(booking.id), Cancellation()))
         await asyncio.sleep(0)
         await loop.close()

@@ -77,15 +77,15 @@ class Claims:
         self._due: dict[int, None] = {}
         """The bookings whose time has come, but whose capacity is not free yet."""
         self._used_at: dict[int, int] = {}
-        self._tentative: dict[int, None] = {}
+        self.tentative: dict[int, None] = {}
         self.open_bookings: dict[int, None] = {}
         """The open claims that are not leases."""
         self._ending: dict[int, None] = {}
         """The claims that have ended, and wait for their tasks to go."""
         self._pools_version = 0
         """The version of the site's pools at which their deadlines were last set."""
-        self._lease_reviews = DueTimes[int]()
-        """When each lease must next be looked at. A site may have thousands, so events do not visit all."""
+        self._reviews = DueTimes[int]()
+        """When each lease and tentative booking must next be looked at. Events do not visit thousands."""
         self.proxies: dict[str, WorkerState] = {}
         """The proxy workers, which stand for capacity that is claimed at other sites.
 
@@ -106,7 +106,7 @@ class Claims:
         else:
             self.schedule(claim)
         if claim.kind is Kind.LEASE:
-            self._lease_reviews.set(claim.id, self._context.now)
+            self._reviews.set(claim.id, self._context.now)
 
     def touch(self, claim: Claim) -> None:
         """Marks a claim as changed, so that it is stored."""
@@ -116,7 +116,7 @@ class Claims:
 
     def watch_lease(self, lease: Claim) -> None:
         """Notes when a lease expires. `touch` does this too."""
-        self._lease_reviews.set(lease.id, self._expires_at(lease))
+        self._reviews.set(lease.id, self._expires_at(lease))
 
     def notify_owner(self, claim: Claim, note: str) -> None:
         """Notes on a claim what has happened to it, and sends that note to its owner."""
@@ -206,7 +206,8 @@ class Claims:
             self._fleet.touch(place)
         self._shares.add_booking(booking)
         if booking.state is ClaimState.TENTATIVE:
-            self._tentative[booking.id] = None
+            self.tentative[booking.id] = None
+            self._reviews.set(booking.id, self._expires_at(booking))
         else:
             heappush(self._starts, (booking.start, booking.id))
 
@@ -216,7 +217,9 @@ class Claims:
             self._fleet.touch(place)
         self._shares.drop_booking(booking)
         self._due.pop(booking.id, None)
-        self._tentative.pop(booking.id, None)
+        if booking.id in self.tentative:
+            del self.tentative[booking.id]
+            self._reviews.set(booking.id, NEVER)
         self.proxies.pop(booking.worker or "", None)
 
     def apply_limits(self) -> None:
@@ -444,7 +447,7 @@ class Claims:
         if self._pools_version != self._fleet.pools.version:
             self._pools_version = self._fleet.pools.version
             deadlines.review(self._fleet.pools)
-        if self.live or deadlines.moved_claims or self._lease_reviews:
+        if self.live or deadlines.moved_claims or self._reviews:
             self._review_due()
         for run in deadlines.take_due():
             if not (self._may_stay(run) or self._runs.pauses.spare_for_booking(run)):
@@ -452,9 +455,9 @@ class Claims:
 
     def _review_due(self) -> None:
         now, deadlines = self._context.now, self._runs.deadlines
-        leases = dict.fromkeys(self._lease_reviews.take_due(now)) | deadlines.moved_claims
+        timed = dict.fromkeys(self._reviews.take_due(now)) | deadlines.moved_claims
         deadlines.moved_claims.clear()
-        for claim_id in self.open_bookings | self._ending | leases | self._tentative:
+        for claim_id in self.open_bookings | self._ending | timed:
             if claim := self.live.get(claim_id):
                 self._review(claim)
         for claim in [self.live[claim_id] for claim_id in self._due]:
@@ -501,8 +504,8 @@ class Claims:
 
     @property
     def next_due(self) -> int:
-        expiries = (self._expires_at(self.live[claim]) for claim in (*self.open_bookings, *self._tentative))
+        expiries = (self._expires_at(self.live[claim]) for claim in self.open_bookings)
         ends = (self.live[claim].end for claim in self._due)
-        deadlines, leases = self._runs.deadlines, self._lease_reviews
+        deadlines, reviews = self._runs.deadlines, self._reviews
         moved = (self._expires_at(self.live[claim]) for claim in deadlines.moved_claims if claim in self.live)
-        return min(self.next_start, deadlines.next_due, leases.earliest, *expiries, *moved, *ends)
+        return min(self.next_start, deadlines.next_due, reviews.earliest, *expiries, *moved, *ends)

@@ -97,25 +97,28 @@ class Planner:
 
     @contextmanager
     def pencil(self) -> Iterator[Callable[[Claim], None]]:
-        """Yields a function that puts a booking on its calendar provisionally, until the block ends."""
-
-        def add(booking: Claim) -> None:
-            for place in self._claims.places_of(booking):
-                place.calendar.add(booking)
-                self._pencilled.setdefault(place, []).append(booking)
-            self._provisional.append(booking)
-            for share in self._booked.keys() & self._limiting(booking):
-                self._booked[share].add(booking)
-
+        """Yields `add`, and takes back what was added when the block ends."""
         try:
-            yield add
+            yield self.add
         finally:
-            self._forget_accounts()
-            self._provisional.clear()
-            while self._pencilled:
-                place, bookings = self._pencilled.popitem()
-                for booking in reversed(bookings):
-                    place.calendar.drop(booking)
+            self.clear()
+
+    def add(self, booking: Claim) -> None:
+        """Puts a booking on its calendar provisionally. Call `clear` before the scheduler goes on."""
+        for place in self._claims.places_of(booking):
+            place.calendar.add(booking)
+            self._pencilled.setdefault(place, []).append(booking)
+        self._provisional.append(booking)
+        for share in self._booked.keys() & self._limiting(booking):
+            self._booked[share].add(booking)
+
+    def clear(self) -> None:
+        self._forget_accounts()
+        self._provisional.clear()
+        while self._pencilled:
+            place, bookings = self._pencilled.popitem()
+            for booking in reversed(bookings):
+                place.calendar.drop(booking)
 
     @contextmanager
     def suspended(self) -> Iterator[None]:

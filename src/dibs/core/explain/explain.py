@@ -135,7 +135,8 @@ def _waiting(why: Why, job: JobRecord, task_range: TaskRange, now: int) -> None:
 def _inside(why: Why, core: Scheduler, claim: Claim, shape: Shape, now: int) -> None:
     name = f"{claim.kind} {claim.id}"
     if claim.state is ClaimState.TENTATIVE:
-        why.add(f"until {name}", f"It starts when every site has confirmed {name}, and it opens.", [claim.id])
+        confirmed = f"{name} is confirmed" if claim.awaits_its_series else f"every site has confirmed {name}"
+        why.add(f"until {name}", f"It starts when {confirmed}, and it opens.", [claim.id])
     elif claim.state is ClaimState.CONFIRMED:
         why.add(
             f"until {name}",

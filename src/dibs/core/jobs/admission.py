@@ -6,7 +6,7 @@ here, and a rule that only delays one belongs in `queue/` or `placement/`.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -64,9 +64,14 @@ class Admission:
         self._guarantees = guarantees
 
     def check_submit(self, submit: Submit) -> None:
-        task_ranges = [job.task_ranges[0] for job in submit.jobs]
+        for _ in self.check_each_spec(submit):
+            pass
+        self.check_queue_space(submit)
+
+    def check_each_spec(self, submit: Submit) -> Iterator[None]:
+        """Makes the checks that concern one job alone. It yields wherever its caller may pause."""
         first_alike: dict[tuple[SchedulingSpec, bool, bool], int] = {}
-        for one in task_ranges:
+        for one in (job.task_ranges[0] for job in submit.jobs):
             first_alike.setdefault(
                 (one.spec, one.job in submit.preset, one.job in submit.wait_for_worker), one.job
             )
@@ -82,6 +87,10 @@ class Admission:
                     )
                 self._check_deadline(spec)
                 self.check_needs(spec, wait_for_worker)
+            yield
+
+    def check_queue_space(self, submit: Submit) -> None:
+        task_ranges = [job.task_ranges[0] for job in submit.jobs]
         if task_ranges and self._overflow(task_ranges):
             self.check_queue_limits(task_ranges, starting=self._starting(submit.jobs[0]))
 

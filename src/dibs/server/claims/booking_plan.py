@@ -1,7 +1,8 @@
 """Plans a booking, a recurring booking, downtime or a booked workflow, and commits all of it or none."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import chain
 
 from msgspec.structs import replace
@@ -14,7 +15,7 @@ from dibs.model.errors import BusyError, DibsError, InvalidError, NotAllowedErro
 from dibs.model.records import Claim
 from dibs.model.resources import CPU, Needs, Shape, amounts_to_json, device_ids, settled
 from dibs.model.states import LIVE_CLAIM, ClaimState, Kind
-from dibs.model.text.timestamps import rfc3339
+from dibs.model.text.timestamps import NEVER, rfc3339
 from dibs.server.api.principal import Principal
 from dibs.server.claims import site_resources, workflow_slots
 from dibs.server.claims.booking_times import Times
@@ -23,8 +24,12 @@ from dibs.server.claims.holders import holders
 from dibs.server.claims.schemas import Availability, BookingChange, BookingSpec, Slot, When
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs import submit, validate
+from dibs.server.jobs.bulk.pieces import PIECE
 from dibs.server.jobs.validate import ValidatedJob
 from dibs.system import clock
+
+_LEAD_MS_PER_STEP = 0.5
+"""A large workflow with no `at` starts this much later, or its first slots would pass as it is booked."""
 
 Search = Generator[None, None, None]
 """The work of filling a plan. It yields after each booking, where its caller may pause."""
@@ -44,7 +49,8 @@ class Plan:
     """Finds slots for the bookings of one request, and then books them.
 
     To book, create the plan, run its `Search` and call `take` in the same step of the commit loop, so that
-    nothing can change between the check and the booking. `paced_planning` does that.
+    nothing can change between the check and the booking. `paced_planning` does that. `large_bookings` instead
+    runs each part of the `Search` inside `holding`.
     """
 
     def __init__(
@@ -55,7 +61,11 @@ class Plan:
         self._caller = caller
         self._when = when
         self._now = max(commit_loop.now, clock.now())
-        self._times = Times(when, self._now)
+        self._draft = draft
+        self._times_from = self._now
+        if draft and draft.is_large and when.at is None and draft._validated_jobs:
+            self._times_from += int(_LEAD_MS_PER_STEP * len(draft.bookings))
+        self._times = Times(when, self._times_from)
         self._planner = commit_loop.view.planner(self._now)
         self._validated_jobs: dict[str, ValidatedJob] = {}
         self._refusal: tuple[Claim, SlotSearch] | None = None
@@ -66,10 +76,14 @@ class Plan:
         self.displaced: list[int] = []
         self._are_new = False
         self._found: list[tuple[Claim, bool]] = []
-        """Every slot that was found, even if it was then planned again, with whether it had to be later."""
-        self._drafted: list[tuple[Claim, bool]] = draft._found if draft else []
-        self._drafted_displaced: set[int] = set(draft.displaced if draft else ())
-        self._shifts_ms: list[int] = [0, self._now - draft._now] if draft else []
+        """The slots, each with whether it had to be later."""
+        self._held = 0
+        """How many of the bookings have been made, as tentative ones."""
+        self._free_from: int = draft._free_from if draft else 0
+        """From when the site resources that a workflow holds are free."""
+        self._searched_until: dict[tuple[Shape, int, int], int] = {}
+        """For a shape and a period, the start before which earlier steps have left no such slot."""
+        self._shifts_ms: list[int] = [0, self._times_from - draft._times_from] if draft else []
         """How far the draft's slots may have moved, with the shift that served last in front."""
         self.misses = 0
         """The number of bookings for which the draft's slot would not do."""
@@ -83,6 +97,38 @@ class Plan:
                 self.bookings * self._are_new, self._commit_loop.store.next_id()
             ):
                 booking.id = claim_id  # Real claims may have taken the ids.
+
+    @property
+    def is_large(self) -> bool:
+        """Whether the bookings are too many for one commit, and could be taken back once they are held."""
+        return self._are_new and len(self.bookings) > PIECE and not self.displaced
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Makes tentative bookings of the slots that the `Search` finds in a block. Use it inside a step."""
+        self._planner = self._commit_loop.view.planner(self._now)
+        try:
+            yield
+            self.check_available()
+        finally:
+            self._planner.clear()
+        found, self._held = self.bookings[self._held :], len(self.bookings)
+        tentative = partial(replace, state=ClaimState.TENTATIVE, expires_at=NEVER)
+        self._commit_loop.apply(Book([tentative(one, series=self.bookings[0].id) for one in found]))
+
+    def check_held(self) -> None:
+        """Raises BusyError if a tentative booking has since been ended or given another time."""
+        claims = self._commit_loop.view.claims
+        for booking in self.bookings:
+            held = claims.get(booking.id)
+            if not (
+                held and held.awaits_its_series and (held.start, held.end) == (booking.start, booking.end)
+            ):
+                raise BusyError(
+                    f"unavailable: the slot at {self._times.local(booking.start)} was taken while the rest "
+                    "were being booked",
+                    "try again",
+                )
 
     def new(self, spec: BookingSpec, validated_jobs: dict[str, ValidatedJob]) -> Search:
         """Plans new bookings. `validated_jobs` are the steps of the spec's workflow, if it has one."""
@@ -116,7 +162,7 @@ class Plan:
         if spec.workflow:
             yield from self._workflow(spec, wanted)
             return
-        with self._planner.pencil() as pencil:
+        with self._provisionally():
             commit_loop.view.check_booking_needs(wanted)
             length_ms = self._times.length(spec, wanted.start)
             starts = self._times.firings(spec, wanted.start, length_ms) if spec.cron else [wanted.start]
@@ -128,7 +174,7 @@ class Plan:
                     lambda one: self._search(one, spec.asap),
                 )
             for start in starts:
-                if not self._add(replace(wanted, start=start, end=start + length_ms), spec.asap, pencil):
+                if not self._add(replace(wanted, start=start, end=start + length_ms), spec.asap):
                     break
                 yield
 
@@ -142,23 +188,29 @@ class Plan:
         if holds:
             view.check_booking_needs(wanted)
             self._validated_jobs, users = site_resources.share_among_steps(wanted.shape, self._validated_jobs)
-        view.check_submit(submit.Submission(self._commit_loop, self._caller, self._validated_jobs).event)
-        may_wait, free_from = spec.asap or next(iter(self._validated_jobs)) not in users, wanted.start
+        if not self._draft:
+            yield from submit.Submission(
+                self._commit_loop, self._caller, self._validated_jobs, numbered=False
+            ).rehearse()
+        may_wait = spec.asap or next(iter(self._validated_jobs)) not in users
         for tries_left in reversed(range(site_resources.MOST_REPLANS)):
-            self.bookings = []
-            with self._planner.pencil() as pencil:
-                yield from self._steps(spec, wanted, dict.fromkeys(users, free_from), pencil)
+            self.bookings, self._found, self._searched_until = [], [], {}
+            not_before = dict.fromkeys(users, max(wanted.start, self._free_from))
+            with self._provisionally():
+                yield from self._steps(spec, wanted, not_before)
                 if self._refusal or not holds:
                     return
-                hold = site_resources.spanning(wanted, [one for one in self.bookings if one.name in users])
-                if not self._add(hold, may_wait and tries_left > 0, pencil):
+                hold = site_resources.spanning(
+                    wanted, [one for one in self.bookings if one.name in not_before]
+                )
+                # Steps that are held already cannot be planned again.
+                if not self._add(hold, may_wait and tries_left > 0 and not self._held):
                     return
-            if (free_from := self.bookings[-1].start) == hold.start:
+            if self.bookings[-1].start == hold.start:
                 return
+            self._free_from = self.bookings[-1].start
 
-    def _steps(
-        self, spec: BookingSpec, wanted: Claim, not_before: dict[str, int], pencil: Callable[[Claim], None]
-    ) -> Search:
+    def _steps(self, spec: BookingSpec, wanted: Claim, not_before: dict[str, int]) -> Search:
         """Plans each step in the earliest slot after its dependencies. Only the first has a set start."""
         ends: dict[str, int] = {}
         for step, validated in self._validated_jobs.items():
@@ -168,7 +220,7 @@ class Plan:
             )
             start = max([not_before.get(step, wanted.start), *(ends[name] for _, name in validated.after)])
             slot = replace(wanted, name=step, step=True, shape=shape, start=start, end=start + length_ms)
-            if not self._add(slot, spec.asap or bool(ends), pencil):
+            if not self._add(slot, spec.asap or bool(ends)):
                 return
             ends[step] = self.bookings[-1].end
             yield
@@ -197,7 +249,7 @@ class Plan:
         # Each is looked up in its turn, since it may move or end while a draft pauses.
         later = (one for one in map(claims.get, ids) if one and one.state in LIVE_CLAIM)
         self._search_helps = False
-        with self._planner.pencil() as pencil:
+        with self._provisionally():
             for one in chain([booking], later):
                 if not self._resize(
                     self._times.shifted(one, start - booking.start, end - booking.end), change
@@ -205,7 +257,7 @@ class Plan:
                     break
                 if change.name is not None:
                     self.bookings[-1].name = change.name or None
-                pencil(self.bookings[-1])
+                self._planner.add(self.bookings[-1])
                 yield
 
     def _resize(self, wanted: Claim, change: BookingChange) -> bool:
@@ -239,15 +291,23 @@ class Plan:
             )
         return True
 
-    def _add(self, wanted: Claim, asap: bool, pencil: Callable[[Claim], None]) -> bool:
-        wanted.id = self.bookings[-1].id + 1 if self.bookings else self._commit_loop.store.next_id()
+    @contextmanager
+    def _provisionally(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._planner.clear()
+
+    def _add(self, wanted: Claim, asap: bool) -> bool:
+        follows = len(self.bookings) > self._held
+        wanted.id = self.bookings[-1].id + 1 if follows else self._commit_loop.store.next_id()
         if found := self._find(wanted, asap):
-            pencil(self.bookings[-1])
+            self._planner.add(self.bookings[-1])
         return found
 
     def _find(self, wanted: Claim, asap: bool) -> bool:
         if not (answer := self._as_drafted(wanted)):
-            answer = self._search(wanted, asap)
+            answer = self._search_on(wanted) if asap and wanted.step else self._search(wanted, asap)
             self.misses += 1
         if answer.booking is None:
             self._refusal = wanted, answer
@@ -262,9 +322,9 @@ class Plan:
 
         A booking that is alone can afford a new search, and so gets the slot that is best now.
         """
-        if len(self._found) >= len(self._drafted) or len(self._drafted) == 1:
+        if not (draft := self._draft) or len(self._found) >= len(draft._found) or len(draft._found) == 1:
             return None
-        drafted, delayed = self._drafted[len(self._found)]
+        drafted, delayed = draft._found[len(self._found)]
         if drafted.name != wanted.name and wanted.step:
             return None
         for shift_ms in self._shifts_ms if delayed else [0]:
@@ -272,14 +332,25 @@ class Plan:
             worker, end = wanted.worker or drafted.worker, start + wanted.end - wanted.start
             with suppress(NotAllowedError):  # It may not displace what is there now.
                 answer = self._search(replace(wanted, worker=worker, start=start, end=end), asap=False)
-                if answer.booking and self._drafted_displaced.issuperset(answer.displaced):
+                if answer.booking and all(one in draft.displaced for one in answer.displaced):
                     if delayed and shift_ms != self._shifts_ms[0]:
                         self._shifts_ms.reverse()
                     return answer
         return None
 
+    def _search_on(self, wanted: Claim) -> SlotSearch:
+        """Searches for the earliest slot, from where the last search for an equal step ended."""
+        key = wanted.shape, wanted.start, wanted.end
+        start = self._searched_until.get(key, wanted.start)
+        answer = self._search(replace(wanted, start=start, end=start + wanted.end - wanted.start), asap=True)
+        if answer.booking:
+            self._searched_until[key] = answer.booking.start
+        return answer
+
     def _search(self, wanted: Claim, asap: bool) -> SlotSearch:
-        return self._planner.find(wanted, asap, self._when.preempt, self._caller.admin)
+        # What is displaced stays so, even if the bookings that were held for the request are cancelled.
+        preempt = self._when.preempt and not (self._draft and self._draft.is_large)
+        return self._planner.find(wanted, asap, preempt, self._caller.admin)
 
     def availability(self) -> Availability:
         named = self._commit_loop.view.name_holders
@@ -302,10 +373,7 @@ class Plan:
             end=rfc3339(max(booking.end for booking in self.bookings)),
             workers=list(dict.fromkeys(booking.worker or "" for booking in self.bookings)),
             displaces=list(map(str, self.displaced)),
-            warnings=([self._displacement()] if self.displaced else [])
-            + self._late_jobs()
-            + self._times.notes
-            + self._share_notes,
+            warnings=self.warnings(),
             slots=[
                 Slot(
                     b.name,
@@ -319,6 +387,10 @@ class Plan:
                 for b in self.bookings
             ],
         )
+
+    def warnings(self) -> list[str]:
+        displacement = [self._displacement()] if self.displaced else []
+        return displacement + self._late_jobs() + self._times.notes + self._share_notes
 
     def _late_jobs(self) -> list[str]:
         view = self._commit_loop.view
@@ -344,21 +416,23 @@ class Plan:
             found = self.availability()
             raise BusyError(f"unavailable: {found.warnings[0]}", found.hint)
 
-    def take(self) -> tuple[Availability, dict[str, int]]:
-        """Books the slots or raises BusyError. Returns the slots, and the ids of a workflow's jobs."""
+    def steps_in_slots(self) -> Iterator[tuple[str, ValidatedJob]]:
+        """Yields a workflow's steps, each with its job submitted to its slot."""
+        for (step, job), slot in zip(self._validated_jobs.items(), self.bookings, strict=False):
+            yield step, replace(job, scheduling=replace(job.scheduling, claim=slot.id))
+
+    def take(self) -> dict[str, int]:
+        """Books the slots or raises BusyError. Returns the ids of a workflow's jobs."""
         self.check_available()
-        found, commit_loop = self.availability(), self._commit_loop
+        commit_loop = self._commit_loop
         for booking in self.bookings if len(self.bookings) > 1 else ():
             booking.series = booking.series or self.bookings[0].id
         commit_loop.now = self._now
         commit_loop.apply(Book(self.bookings, self.displaced))
         if not self._validated_jobs:
-            return found, {}
-        slots = (booking for booking in self.bookings if not booking.held_for)
-        for validated, booking in zip(self._validated_jobs.values(), slots, strict=True):
-            validated.scheduling = replace(validated.scheduling, claim=booking.id)
+            return {}
         try:
-            return found, submit.Submission(commit_loop, self._caller, self._validated_jobs).commit()
+            return submit.Submission(commit_loop, self._caller, dict(self.steps_in_slots())).commit()
         except DibsError:
             commit_loop.apply(EndClaims([booking.id for booking in self.bookings]))
             raise

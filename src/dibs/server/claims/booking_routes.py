@@ -14,7 +14,7 @@ from dibs.model import limits
 from dibs.model.errors import InvalidError, NotAllowedError
 from dibs.model.multi_site import MultiSiteBooking
 from dibs.model.records import Claim
-from dibs.model.states import Kind
+from dibs.model.states import LIVE_CLAIM, Kind
 from dibs.model.text.timestamps import rfc3339
 from dibs.server.api import auth, ids, streams
 from dibs.server.audit.claims import audit_claims, end_claims
@@ -35,6 +35,8 @@ from dibs.server.engine.pacing import paced
 from dibs.server.engine.watchers import TIMELINE
 from dibs.server.files.submitted_trees import read_trees
 from dibs.server.jobs.bulk import large_changes
+from dibs.server.jobs.bulk.changed_bookings import store_change
+from dibs.server.jobs.bulk.pieces import PIECE
 from dibs.server.jobs.validate import ValidatedJob
 from dibs.server.peers.outbound import booking_requests, planner
 from dibs.server.peers.outbound.planner import MultiSitePlan
@@ -76,7 +78,7 @@ async def _prepare(context: RequestContext, spec: BookingSpec) -> tuple[dict[str
     doubt.
     """
     await remember_firings(spec)
-    validated_jobs = booking_requests.validated_jobs(context, spec)
+    validated_jobs = await booking_requests.validated_jobs(context, spec)
     await context.leader.peers.refresh(peers := planner.peers_needed(context, spec, validated_jobs))
     return validated_jobs, peers
 
@@ -99,16 +101,11 @@ def _multi_site_response(
 
 
 async def _book(context: RequestContext, verb: str, when: When, search: Callable[[Plan], Search]) -> Booked:
-    def take(plan: Plan) -> tuple[Plan, Availability, dict[str, int]]:
-        holders = context.commit_loop.view.name_holders(plan.displaced)
-        found, jobs = plan.take()
-        displaced = plan.displaced and f"it displaces {holders}"
-        audit_claims(context.commit_loop, context.caller.user, verb, plan.bookings, displaced or None)
-        return plan, found, jobs
-
-    plan, found, jobs = await paced_planning.commit(context, when, search, take)
+    plan, warnings, jobs = await paced_planning.commit(context, verb, when, search)
     bookings = await _views(context, (_booking(context, str(booking.id)) for booking in plan.bookings))
-    return Booked(bookings, found.displaces, found.warnings, {step: str(job) for step, job in jobs.items()})
+    return Booked(
+        bookings, list(map(str, plan.displaced)), warnings, {step: str(job) for step, job in jobs.items()}
+    )
 
 
 @post("/bookings/check", status_code=200)
@@ -165,7 +162,7 @@ async def add(context: RequestContext, data: BookingSpec) -> Booked:
     is.
     """
     await remember_firings(data)
-    validated_jobs = booking_requests.validated_jobs(context, data)
+    validated_jobs = await booking_requests.validated_jobs(context, data)
     digests = await read_trees(
         context.commit_loop, context.leader.files, context.caller.user, validated_jobs.values()
     )
@@ -270,12 +267,22 @@ async def cancel_booking(context: RequestContext, id: str, data: Cancellation) -
         raise InvalidError(f"{booking.kind} {first} is not one of a recurring series")
     series = booking.series if data.series else first
 
-    def step() -> None:
+    def step() -> bool:
+        """Returns whether the bookings are so many that they are cancelled in pieces."""
         others = () if data.only else commit_loop.view.claims.values()
-        later = [claim.id for claim in others if claim.series == series and claim.id > first]
-        end_claims(commit_loop, context.caller.user, [first, *later])
+        later = [one for one in others if one.series == series and one.id > first and one.state in LIVE_CLAIM]
+        if len(later) < PIECE:
+            end_claims(commit_loop, context.caller.user, [first, *(one.id for one in later)])
+            return False
+        live = [booking] * (booking.state in LIVE_CLAIM) + later
+        store_change(commit_loop, "cancel", live)
+        audit_claims(commit_loop, context.caller.user, "cancel", live)
+        return True
 
-    await (booking_requests.cancel(context, booking) if booking.joint else commit_loop.transact(step))
+    if booking.joint:
+        await booking_requests.cancel(context, booking)
+    elif await commit_loop.transact(step):
+        await large_changes.finish_accepted(commit_loop)
     await large_changes.finish_passing_on(commit_loop)
     return views.bookings(context, [_booking(context, id)])[0]
 

@@ -1,8 +1,9 @@
-"""Plans many bookings without keeping other requests waiting, and still books them in one step.
+"""Plans many bookings without keeping other requests waiting, and still books all of them or none.
 
 Searching a fleet for every occurrence of a series can take seconds. A *draft* therefore does that in turns,
 while the site goes on changing. The step that books plans again, and needs to look only at the place that the
 draft has found for each booking. If too many of those have been taken meanwhile, a new draft is made.
+`large_bookings.py` takes over if there are too many bookings even for that step.
 """
 
 import asyncio
@@ -10,19 +11,26 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from time import perf_counter
-from typing import TypeVar
+from typing import NamedTuple
 
+from dibs.server.audit.claims import audit_claims
+from dibs.server.claims import large_bookings
 from dibs.server.claims.booking_plan import Plan, Search
 from dibs.server.claims.schemas import When
 from dibs.server.process.state import RequestContext
-
-T = TypeVar("T")
 
 TURN_S = 0.025
 _PAUSE_S = 0.002
 """A pause costs more the more has been planned, so pauses are few, and long enough for a whole request."""
 _MOST_DRAFTS = 3
 _MOST_MISSES = 5
+
+
+class BookedPlan(NamedTuple):
+    plan: Plan
+    warnings: list[str]
+    jobs: dict[str, int]
+    """The ids of a workflow's jobs."""
 
 
 async def draft(context: RequestContext, when: When, search: Callable[[Plan], Search]) -> Plan:
@@ -43,21 +51,31 @@ async def draft(context: RequestContext, when: When, search: Callable[[Plan], Se
 
 
 async def commit(
-    context: RequestContext, when: When, search: Callable[[Plan], Search], take: Callable[[Plan], T]
-) -> T:
-    """Makes a plan and passes it to `take`, in one step of the commit loop. Raises BusyError if it fails."""
+    context: RequestContext, verb: str, when: When, search: Callable[[Plan], Search]
+) -> BookedPlan:
+    """Makes a plan and books it. Raises BusyError if that fails. `verb` is for the audit log."""
+    commit_loop, caller = context.commit_loop, context.caller
 
-    def step(drafted: Plan, may_give_up: bool) -> T | None:
-        plan = Plan(context.commit_loop, context.caller, when, drafted)
+    def step(drafted: Plan, may_give_up: bool) -> BookedPlan | None:
+        plan = Plan(commit_loop, caller, when, drafted)
         with closing(search(plan)) as steps:
             if any(may_give_up and plan.misses > _MOST_MISSES for _ in steps):
                 return None
-        return take(plan)
+        plan.check_available()
+        displaced = (
+            f"it displaces {commit_loop.view.name_holders(plan.displaced)}" if plan.displaced else None
+        )
+        warnings, jobs = plan.warnings(), plan.take()
+        audit_claims(commit_loop, caller.user, verb, plan.bookings, displaced)
+        return BookedPlan(plan, warnings, jobs)
 
     drafts = 0
     while True:
         drafted, drafts = await draft(context, when, search), drafts + 1
         drafted.check_available()
-        taken = await context.commit_loop.transact(partial(step, drafted, drafts < _MOST_DRAFTS))
-        if taken is not None:
+        if drafted.is_large:
+            make_plan = partial(Plan, commit_loop, caller, when, drafted)
+            plan, jobs = await large_bookings.book(commit_loop, caller, make_plan, search)
+            return BookedPlan(plan, drafted.warnings(), jobs)
+        if taken := await commit_loop.transact(partial(step, drafted, drafts < _MOST_DRAFTS)):
             return taken

@@ -170,8 +170,9 @@ async def preview(context: RequestContext, data: Workflow) -> list[Preview]:
     The response has the commands of each step's first ten tasks. Nothing is stored.
     """
     steps = await validated_in_turns(context.commit_loop, context.caller, data)
-    submission = Submission(context.commit_loop, context.caller, steps)
-    context.commit_loop.view.check_submit(submission.event)
+    submission = Submission(context.commit_loop, context.caller, steps, numbered=False)
+    async for _ in paced(submission.rehearse()):
+        pass
     previews = []
     async for step, validated in paced(steps.items()):
         program, indices = validated.program, Indices(validated.program.array or [(0, 1, 1)])

@@ -33,30 +33,28 @@ from dibs.server.peers.outbound import remote_jobs
 _MANY_ITEMS = 1000
 
 
-def validated_jobs(
+def validated_jobs(commit_loop: CommitLoop, caller: Principal, workflow: Workflow) -> dict[str, ValidatedJob]:
+    """Checks each step, and returns the steps in the order written, but each after its dependencies.
+
+    A job that is submitted alone is a step with an empty name.
+    """
+    return _in_order(dict(_checked_steps(commit_loop, caller, workflow, {})))
+
+
+async def validated_in_turns(
     commit_loop: CommitLoop,
     caller: Principal,
     workflow: Workflow,
     booked: bool = False,
     group: str | None = None,
 ) -> dict[str, ValidatedJob]:
-    """Checks each step, and returns the steps in the order written, but each after its dependencies.
-
-    A job that is submitted alone is a step with an empty name. `group` is that of the workflow's booking.
-    """
-    return _in_order(dict(_checked_steps(commit_loop, caller, workflow, {}, booked, group)))
-
-
-async def validated_in_turns(
-    commit_loop: CommitLoop, caller: Principal, workflow: Workflow
-) -> dict[str, ValidatedJob]:
-    """Does what `validated_jobs` does, and lets other requests be served meanwhile."""
+    """Does what `validated_jobs` does, and serves others meanwhile. `group` is that of a booking."""
     programs = {}
     for step, spec in workflow.steps.items():
         if spec.grid or len(spec.each_line or spec.each_row or ()) > _MANY_ITEMS:
             with error_context(_step_label(step)):
                 programs[step] = await asyncio.to_thread(validate.program_of, spec, caller)
-    steps = _checked_steps(commit_loop, caller, workflow, programs)
+    steps = _checked_steps(commit_loop, caller, workflow, programs, booked, group)
     return _in_order({step: job async for step, job in paced(steps)})
 
 
@@ -202,10 +200,19 @@ class Submission:
     def new_jobs(self) -> list[tuple[JobRecord, ValidatedJob]]:
         return [(job, self._validated_jobs[step]) for step, job in self._new.items()]
 
-    def check(self) -> None:
-        """Raises the error with which `commit` would refuse the jobs."""
+    def rehearse(self) -> Iterator[None]:
+        """Numbers and checks jobs that are not to be stored. It yields wherever its caller may pause."""
+        yield from self.number(self._commit_loop.store.next_id())
+        yield from self.check_each()
+        self._commit_loop.view.check_queue_space(self.event)
+
+    def check_each(self) -> Iterator[None]:
+        """Together with `check_whole`, raises the error with which `commit` would refuse the jobs."""
+        return self._commit_loop.view.check_each_spec(self.event)
+
+    def check_whole(self) -> None:
         self._check_files()
-        self._commit_loop.view.check_submit(self.event)
+        self._commit_loop.view.check_queue_space(self.event)
 
     def _check_files(self) -> None:
         digests = list({digest for step in self._new for digest in self._validated_jobs[step].digests})

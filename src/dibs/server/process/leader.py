@@ -11,6 +11,7 @@ from dibs.link import unix
 from dibs.model.errors import DibsError
 from dibs.server.api.job_tokens import JobTokenMaker
 from dibs.server.audit.retention import keep_deleting_old_events
+from dibs.server.claims.large_bookings import keep_cancelling_abandoned
 from dibs.server.engine.commit_loop import Commit, CommitLoop
 from dibs.server.engine.worker_links import WorkerLinks, WorkerQuestions
 from dibs.server.engine.worker_listener import WorkerListener
@@ -171,6 +172,7 @@ class Leader:
         keep_running("deleting old events", partial(keep_deleting_old_events, leader.commit_loop))
         keep_running("looking for earlier results", ResultCache(leader.commit_loop, leader.files).run)
         keep_running("finishing large changes", partial(large_changes.keep_finishing, leader.commit_loop))
+        keep_running("cancelling abandoned bookings", partial(keep_cancelling_abandoned, leader.commit_loop))
         keep_running("storing what jobs use", leader.recorder.keep_writing)
         keep_running(
             "reporting idle GPUs", partial(keep_reporting_idle_gpus, leader.commit_loop, leader.recorder)

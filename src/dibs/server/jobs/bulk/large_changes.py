@@ -19,6 +19,7 @@ from dibs.server.api.schemas import Changed, Retry
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.pacing import paced, split
 from dibs.server.jobs.access import resolve_own, resolve_own_in_turns
+from dibs.server.jobs.bulk.changed_bookings import ChangedBookings
 from dibs.server.jobs.bulk.job_change import JobChange
 from dibs.server.jobs.bulk.new_jobs import NewJobs
 from dibs.server.jobs.bulk.pieces import PIECE, packed, windows
@@ -27,7 +28,7 @@ from dibs.server.jobs.retry import RetryPlan, retry_tasks
 from dibs.server.process.state import RequestContext
 from dibs.system import clock
 
-_PIECES = json.Decoder(JobChange | NewJobs)
+_PIECES = json.Decoder(JobChange | NewJobs | ChangedBookings)
 _CHECKED_AT_A_TIME = 100
 _REVIVAL_SIZE = 9
 """Reviving a job takes about as long as changing this many task ranges."""

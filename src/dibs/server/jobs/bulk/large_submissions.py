@@ -1,12 +1,12 @@
 """Submits more jobs, or more items, than one commit should take.
 
 The jobs' ids are reserved first, so that the jobs can be worked out and their items written in turns.
-Nothing reads the items of a job that has no row. One commit then checks the jobs and stores them as the
-pieces of a large change, and that commit decides. If it never comes, the items are deleted.
+Nothing reads the items of a job that has no row. One commit then checks the queue's limits and stores the
+jobs as the pieces of a large change, and that commit decides. If it never comes, the items are deleted.
 """
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from functools import partial
 from weakref import WeakValueDictionary
@@ -44,32 +44,39 @@ async def submit(commit_loop: CommitLoop, caller: Principal, steps: Mapping[str,
             return await commit_loop.transact(at_once)
         if keyed:
             await large_changes.finish(commit_loop)  # A failed commit may have left pieces with these keys.
-        submission = await _accept(commit_loop, caller, steps)
+        submission = await accept(commit_loop, caller, steps)
         await large_changes.finish_accepted(commit_loop)
         return submission
 
 
-async def _accept(
-    commit_loop: CommitLoop, caller: Principal, steps: Mapping[str, ValidatedJob]
+async def accept(
+    commit_loop: CommitLoop,
+    caller: Principal,
+    steps: Mapping[str, ValidatedJob],
+    with_it: Callable[[], None] = lambda: None,
 ) -> Submission:
+    """Stores the jobs as pieces. `with_it` runs in the commit that decides, and may still refuse."""
     store, submission = commit_loop.store, Submission(commit_loop, caller, steps, numbered=False)
     ids = await commit_loop.transact(partial(store.reserve_ids, len(steps)))
     try:
         async for _ in paced(submission.number(ids.start)):
             pass
+        async for _ in paced(submission.check_each()):
+            pass
         new = submission.new_jobs()
         if with_items := [(record.id, job) for record, job in new if job.items]:
-            submission.check()  # Deleting the items of refused jobs would be one long commit.
+            submission.check_whole()  # Deleting the items of refused jobs would be one long commit.
             await _write_items(commit_loop, with_items)
         now = commit_loop.now
         pieces = [json.encode(NewJobs.of(caller.user, part, now)) async for part in paced(split(new, PIECE))]
 
-        def accept() -> None:
-            submission.check()
+        def decide() -> None:
+            submission.check_whole()
+            with_it()
             store.pending_changes.add(pieces)
             store.release_ids(ids[len(new) :])
 
-        await commit_loop.transact(accept)
+        await commit_loop.transact(decide)
     except DibsError as error:
         # After a failure of the database, the last commit may yet have been made.
         if not isinstance(error, StoreError | UnreachableError):

@@ -16,6 +16,7 @@ from dibs.model.text.escaping import quote_short
 from dibs.server.audit.claims import audit_claims, end_claims
 from dibs.server.claims.booking_times import Times
 from dibs.server.claims.schemas import BookingChange, BookingSpec, When
+from dibs.server.engine.pacing import paced
 from dibs.server.engine.watchers import TIMELINE
 from dibs.server.jobs import submit
 from dibs.server.jobs.validate import ValidatedJob
@@ -28,16 +29,16 @@ _TRIES = 5
 """The number of times to search for the earliest slot, if others keep taking it first."""
 
 
-def validated_jobs(context: RequestContext, spec: BookingSpec) -> dict[str, ValidatedJob]:
+async def validated_jobs(context: RequestContext, spec: BookingSpec) -> dict[str, ValidatedJob]:
     """Validates a booked workflow. A step that may go to a peer is made portable, wherever it then runs."""
     steps = (
-        submit.validated_jobs(
+        await submit.validated_in_turns(
             context.commit_loop, context.caller, spec.workflow, booked=True, group=spec.group
         )
         if spec.workflow
         else {}
     )
-    for step, validated in steps.items():
+    async for step, validated in paced(list(steps.items())):
         if planner.others(context, planner.choices(context, spec, validated)):
             with error_context(f"step {quote_short(step)}"):
                 steps[step] = remote_jobs.portable(validated)
