@@ -30,6 +30,11 @@ RECLAIM_MS, SHORT_GRACE_MS, SLACK_MS = 20_000, 60_000, 5000
 TIME_LIMITS = {"max_time": "90s", "max_grace": "4s", "max_booking_length": "60s", "max_booking_ahead": "60s"}
 FOR_EVER = str(10**10)
 _LENGTH_MS = 400_000
+_RUNNING = (
+    "SELECT a.worker, granted, pauses, terms.terms, claim FROM attempts a "
+    "JOIN spans s ON s.job = coalesce(heir_job, a.job) AND s.first = coalesce(heir_position, position) "
+    "JOIN terms ON terms.id = s.terms WHERE a.ended_at IS NULL AND started_at IS NOT NULL"
+)
 _NEEDS = (
     *({"cpu": 2}, {"cpu": "1..4"}, {"cpu": "all"}, {"cpu": 0.1}, {"gpu": 1}, {"gpu": 1}, {"gpu": 2}),
     *({"gpu": "1..2"}, {"gpu": 0.1}, {"gpu": 0.6}, {"gpu_mem": "9GiB"}, {"device": "1"}, {"mem": 0}),
@@ -248,28 +253,24 @@ class Greedy(Scenario):
                 expect(host.ran_ms(key) <= 94_000, f"{key} has outlasted max_time and max_grace")
 
     def _no_gap_on_a_gpu(self):
-        """Whether claims, which are within the quota, have every GPU before the modest job could end."""
-        rows = self.checkers.rows("SELECT claim FROM claims WHERE closed_at IS NULL") if self.timed else ()
-        end = START + self.world.now + 90_000
-        taken = {
-            (claim["worker"], name)
-            for claim in (json.loads(claim) for (claim,) in rows)
-            if claim.get("holds_room") or (claim["state"] == "confirmed" and claim["start"] < end)
-            for name, _ in claim["grant"]
-            if name.startswith("gpu:")
-        }
+        """Whether work that cannot be preempted needs every GPU before a job with `max_time` would end."""
+        if not self.timed:
+            return False
+        end, grants = START + self.world.now + 90_000, []
+        for (claim,) in self.checkers.rows("SELECT claim FROM claims WHERE closed_at IS NULL"):
+            if (claim := json.loads(claim))["state"] in ("confirmed", "active") and claim["start"] < end:
+                grants.append((claim["worker"], claim["grant"]))
+        for worker, granted, pauses, spec, _ in self.checkers.rows(_RUNNING):
+            kept_paused = json.loads(pauses or "{}").get("current", {}).get("held_by")
+            if not (kept_paused or json.loads(spec).get("preemptible")):
+                grants.append((worker, json.loads(granted)))
+        taken = {(worker, name) for worker, grant in grants for name, _ in grant if name.startswith("gpu:")}
         return len(taken) == 2 * len(self.hosts)
 
     def _held(self):
         """Returns what the greedy members hold that cannot be preempted, and all that they hold."""
-        rows = self.checkers.rows(
-            "SELECT granted, pauses, terms.terms, claim FROM attempts a "
-            "JOIN spans s ON s.job = coalesce(heir_job, a.job) "
-            "AND s.first = coalesce(heir_position, position) "
-            "JOIN terms ON terms.id = s.terms WHERE a.ended_at IS NULL AND started_at IS NOT NULL"
-        )
         firm, whole = Counter(), Counter()
-        for granted, pauses, spec, claim in rows:
+        for _, granted, pauses, spec, claim in self.checkers.rows(_RUNNING):
             grant, spec = held_by(granted, pauses), json.loads(spec)
             if spec["user"] != "modest":
                 self.checkers.expect(self.rule == "guarantee" or "mem" in grant, "a job has no memory limit")
