@@ -428,6 +428,15 @@ def test_a_pool_and_a_worker_are_taken_back_at_the_same_time(site):
     assert site.started == ["pool", "cpus", "modest"]
 
 
+def test_a_free_worker_that_is_booked_too_soon_after_a_pool_comes_back_is_not_counted_on(site):
+    site.quota("ada", cpu=1)
+    site.submit("pool", cpu=2, resource=TWO, preemptible=True, require=["name=a"], grace="1m")
+    site.submit("cpus", cpu=2, preemptible=True, require=["name=a"], grace="1m")
+    site.book("soon", "3630s", "5h", user="cy", cpu=4, require=["name=b"])
+    site.submit("modest", cpu=4, resource=ONE, user="bob", time="1h")
+    assert site.told_to_stop() == {"pool", "cpus"}
+
+
 def test_a_job_for_which_a_pool_is_taken_back_keeps_a_free_worker_and_preempts_on_no_other(site):
     site.quota("ada", cpu=1)
     site.submit("pool", cpu=2, resource=TWO, preemptible=True, require=["name=a"], grace="10s")

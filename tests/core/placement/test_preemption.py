@@ -145,3 +145,16 @@ def test_of_two_long_graces_a_job_waits_for_the_shorter(site):
     site.cancel("cancelled")
     site.submit("urgent", cpu=2, priority=1)
     assert site.told_to_stop() == {"cancelled", "victim"}
+
+
+def test_a_long_grace_that_a_job_does_not_wait_for_causes_no_second_preemption(site):
+    for name in "ab":
+        site.worker(name, cpu=4, gpus=2)
+        site.submit(f"victim on {name}", gpu=2, preemptible=True, grace="10m", require=[f"name={name}"])
+    for name in "ab":
+        site.submit(f"beside on {name}", grace="1h", require=[f"name={name}"])
+    site.submit("urgent", gpu=2, priority=1)
+    (victim,) = site.told_to_stop()
+    site.advance("5m")
+    site.cancel(beside := victim.replace("victim", "beside"))
+    assert site.told_to_stop() == {victim, beside}

@@ -272,3 +272,28 @@ def test_a_cancelled_jobs_long_grace_elsewhere_does_not_spare_a_pausable_job_in_
     site.cancel("cancelled")
     site.submit("guaranteed", gpu=2)
     assert site.told_to_stop() == {"cancelled", "pausable"}
+
+
+def test_guaranteed_work_leaves_a_way_back_alone_while_another_worker_is_free(site):
+    site.worker("other", cpu=16, gpus=8)
+    site.group("vision", "ada", guarantee={"gpu": 2})
+    site.submit("wide", user="bob", gpu=8, time="10h", require=["name=w"])
+    site.pause("wide", by="bob")
+    site.submit("first", gpu=1, time="1h", require=["name=w"])
+    site.resume("wide")
+    site.submit("second", gpu=1, time="2h")
+    assert site.where()["second"] == "other"
+
+
+def test_a_way_back_within_its_own_guarantee_yields_to_no_other(site):
+    site.worker("other", cpu=16, gpus=8)
+    site.group("vision", "ada", guarantee={"gpu": 2})
+    site.group("speech", "bob", guarantee={"gpu": 8})
+    site.submit("wide", user="bob", gpu=8, time="10h", require=["name=w"])
+    site.pause("wide", by="bob")
+    site.submit("first", gpu=1, time="1h", require=["name=w"])
+    site.resume("wide")
+    site.submit("second", gpu=1, time="2h", require=["name=w"])
+    site.finish("first")
+    site.answer()
+    assert site.running() == {"wide"}

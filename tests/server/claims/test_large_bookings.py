@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from contextlib import closing, suppress
 from copy import copy
-from itertools import count, pairwise
+from itertools import count, islice, pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -18,6 +18,7 @@ from dibs.server.api.principal import Principal
 from dibs.server.claims import large_bookings
 from dibs.server.claims.booking_routes import cancel_booking
 from dibs.server.claims.schemas import BookingSpec, Cancellation
+from dibs.server.jobs import submit
 from dibs.server.jobs.bulk import large_submissions
 from dibs.server.jobs.bulk.pieces import PIECE
 from dibs.store.db.connect import open_database
@@ -120,14 +121,48 @@ def test_nothing_stays_of_a_series_whose_last_slot_is_taken_while_the_first_are_
 
 
 @pytest.mark.parametrize("spec", [DAILY, WORKFLOW], ids=["series", "workflow"])
-def test_nothing_stays_if_a_slot_is_displaced_while_it_is_held(run, spec):
+def test_a_request_begins_again_if_a_slot_is_displaced_while_it_is_held(run, spec):
     async def test(site):
         booking = await once_some_are_held(site, spec)
         await site.apply(events.EndClaims([2], note="downtime took its capacity"))
-        with pytest.raises(BusyError, match="was taken while the rest were being booked"):
-            await booking
-        assert not (site.loop.view.claims or site.loop.view.jobs)
+        slots = (await booking).bookings
+        assert slots[0].id > SIZE and list(site.loop.view.claims) == [slot.id for slot in slots]
+        assert states(site) == {"confirmed": SIZE}
 
+    run(test)
+
+
+@pytest.mark.parametrize("size", [2, SIZE])
+@pytest.mark.parametrize("needs", [{}, {"resource": {"licence": 1}}], ids=["CPU", "licence"])
+def test_a_workflow_for_now_waits_for_the_grace_of_a_preemptible_job(run, size, needs):
+    async def test(site):
+        job = JobSpec(command=["true"], preemptible=True, grace="30s", **needs)
+        steps = submit.validated_jobs(site.loop, site.context.caller, Workflow({"": job}))
+        await large_submissions.submit(site.loop, site.context.caller, steps)
+        workflow = Workflow(dict(islice(STEPS.items(), size)))
+        first = (await site.book(BookingSpec(workflow=workflow, needs=Needs(**needs)))).bookings[0]
+        assert first.id == 2 and 30_000 <= first.start - first.created_at <= 30_000 + SIZE
+
+    run(test, site_resource={"licence": 1})
+
+
+def test_every_slot_of_a_large_chain_ends_as_cancelled(run):
+    async def test(site):
+        chain = {name: replace(STEPS[name], after=[before]) for before, name in pairwise(STEPS)}
+        slots = (await site.book(replace(WORKFLOW, workflow=Workflow(STEPS | chain)))).bookings
+        await cancel_booking.fn(site.context, str(slots[0].id), Cancellation())
+        assert {site.loop.store.queries.claim(slot.id).state for slot in slots} == {"cancelled"}
+
+    run(test)
+
+
+def test_a_series_that_may_preempt_displaces_what_is_booked_while_its_first_slots_are_held(run, monkeypatch):
+    async def test(site):
+        series = await once_some_are_held(acting_as(site, "root", admin=True), replace(DAILY, preempt=True))
+        (single,) = (await site.book(LAST_DAY)).bookings
+        assert (await series).displaced == [single.id] and states(site) == {"confirmed": SIZE}
+
+    monkeypatch.setattr(large_bookings, "_TURN_S", 0)
     run(test)
 
 
@@ -152,10 +187,10 @@ def test_a_large_series_that_displaces_something_is_one_commit(run):
     run(test)
 
 
-def test_what_an_interrupted_request_has_held_is_cancelled(run):
+def test_what_an_interrupted_request_has_held_is_not_in_the_way_of_the_next(run):
     async def test(site):
         (await once_some_are_held(site, WORKFLOW)).cancel()
-        await sweep(site)
+        await asyncio.sleep(0)
         assert len((await site.book(WORKFLOW)).bookings) == len(site.loop.view.claims) == SIZE
 
     run(test)

@@ -20,6 +20,7 @@ only at the few best lanes, at the workers in `Fleet.placement_dirty` and at the
 """
 
 from collections.abc import Iterable
+from itertools import islice
 from operator import attrgetter
 
 from msgspec import Struct
@@ -33,9 +34,10 @@ from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement import preemption
 from dibs.core.placement.earmark_planner import EarmarkPlanner
 from dibs.core.placement.earmarks import Earmark, Earmarks, usable_capacity
+from dibs.core.placement.pool_victims import freed_at
 from dibs.core.placement.selector_scores import Selection
 from dibs.core.placement.short_jobs import ShortJobs
-from dibs.core.placement.way_back import WaysBack
+from dibs.core.placement.way_back import WaysBack, ways_back_last
 from dibs.core.queue.group_table import GroupTable
 from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.queue import Lane, LaneGroup, Queue
@@ -306,21 +308,20 @@ class Placement:
             self._review()
 
     def _preempt(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
-        suits, now = self._planner.suitability(lane), self._context.now
+        fleet, now = self._fleet, self._context.now
+        suits, pool_freed_at = self._planner.suitability(lane), None
         if lane.spec.nodes > 1:
-            candidates = filter(suits, self._fleet.eligible_workers(lane.spec.shape))
+            candidates = filter(suits, fleet.eligible_workers(lane.spec.shape))
             victims, made = preemption.choose_victims_for_ranks(lane, candidates, earmarks, now)
-        elif lane in self._fleet.pools.reclaimed_for and (
-            made := preemption.keep_free(
-                lane, filter(suits, self._fleet.with_capacity(lane.spec.shape)), earmarks, now
-            )
-        ):
-            return made
         else:
             # Workers with earmarks come first. Capacity may already be coming free there, so fewer attempts
             # are stopped.
-            workers = filter(suits, self._earmarks | self._fleet.preemptible)
-            victims, made = preemption.choose_victims(lane, self._may_start(lane), workers, earmarks, now)
+            workers: Iterable[WorkerState] = self._earmarks | fleet.preemptible
+            if lane in fleet.pools.reclaimed_for:
+                free = islice(fleet.with_capacity(lane.spec.shape), MOST_NEARBY)
+                workers, pool_freed_at = dict.fromkeys((*free, *workers)), freed_at(fleet.pools, now)
+            tasks, workers = self._may_start(lane), filter(suits, workers)
+            victims, made = preemption.choose_victims(lane, tasks, workers, earmarks, now, pool_freed_at)
         for run, paused in victims.items():
             if paused:
                 self._pause(run, preemption.pause_cause(run, lane), lane)
@@ -329,7 +330,7 @@ class Placement:
                 self._ranking.reopen(run.task_range.spec)
         # Capacity that comes only from cancelled attempts is not kept for this lane.
         leaving = [run for earmark in made for run in earmark.waits_for]
-        if any(run.attempt.stop is Reason.PREEMPTED or run.is_pausing for run in leaving):
+        if pool_freed_at or any(run.attempt.stop is Reason.PREEMPTED or run.is_pausing for run in leaving):
             return made
         return made if any(run.yields_to(lane) for one in made for run in one.worker.paused) else []
 
@@ -440,6 +441,8 @@ class Placement:
             workers = self._fleet.with_capacity(spec.shape)
         if self._selection.enabled:
             workers = self._selection.order(spec, workers)
+        if lane.guaranteed and self._runs.pauses.workers:
+            workers = ways_back_last(workers)
         spots = self._spots(lane, workers, earmarks, caps, lasting)
         if len(spots) < spec.nodes:
             return False

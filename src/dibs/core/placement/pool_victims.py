@@ -33,6 +33,11 @@ def reclaim_pools(pools: SitePools, runs: Attempts, now: int) -> bool:
     return pools.reclaimed_for != before
 
 
+def freed_at(pools: SitePools, now: int) -> int:
+    """Returns when the attempts that have been preempted will have given their parts of the pools back."""
+    return max([now, *(run.ends_at for run in pools.runs.values() if run.attempt.stop is Reason.PREEMPTED)])
+
+
 def _victims(pools: SitePools, name: str, lanes: list[Lane], now: int) -> list[ActiveAttempt]:
     """Chooses the youngest attempts that would free enough of one pool, or none if that cannot be done.
 

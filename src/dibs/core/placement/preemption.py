@@ -39,10 +39,19 @@ class _WorkerPlan:
     """The victims on one worker, and its capacity once the attempts that are stopping have gone."""
 
     def __init__(
-        self, lane: Lane, worker: WorkerState, earmarks: list[Earmark] | None, now: int, slow: bool = False
+        self,
+        lane: Lane,
+        worker: WorkerState,
+        earmarks: list[Earmark] | None,
+        now: int,
+        after: int,
+        slow: bool = False,
     ) -> None:
-        """Only a `slow` plan counts on attempts that may take longer than `SHORT_GRACE_MS` to stop."""
-        self.worker, self.slow = worker, slow
+        """The task starts no sooner than `after`.
+
+        Only a `slow` plan counts on attempts that may take longer than `SHORT_GRACE_MS` to stop.
+        """
+        self.worker, self.slow, self._after = worker, slow, after
         self._spec, self._earmarks, self._now = lane.spec, earmarks, now
         self._lane, self._guaranteed = lane, lane.guaranteed
         latest = NEVER if slow else now + SHORT_GRACE_MS
@@ -82,12 +91,12 @@ class _WorkerPlan:
         self.victims = self._choose()
 
     @classmethod
-    def best(cls, lane: Lane, worker: WorkerState, earmarks: Earmarks, now: int) -> "_WorkerPlan":
+    def best(cls, lane: Lane, worker: WorkerState, earmarks: Earmarks, now: int, after: int) -> "_WorkerPlan":
         """Returns a quick plan if one works, so that nobody waits for a long grace period needlessly."""
-        quick = cls(lane, worker, earmarks.get(worker), now)
+        quick = cls(lane, worker, earmarks.get(worker), now, after)
         lingering = any(run.task_range.spec.grace_ms > SHORT_GRACE_MS for run in worker.runs.values())
         return (
-            cls(lane, worker, earmarks.get(worker), now, True)
+            cls(lane, worker, earmarks.get(worker), now, after, True)
             if quick.victims is None and lingering
             else quick
         )
@@ -108,7 +117,7 @@ class _WorkerPlan:
         capacity = self._without(self.capacity, victims)
         # The task can start only once they have gone, and no booking may be in its way from then on.
         gone = {*victims, *self.leaving}
-        start = max(map(self._gone_at, gone), default=self._now)
+        start = max([self._after, *map(self._gone_at, gone)])
         worker, spec = self.worker, self._spec
         if worker.calendar and worker.calendar.starts_before(end := start + needed_on(worker, spec, start)):
             timeline = Timeline(worker, lambda run: 0 if run in gone else run.ends_at)
@@ -174,9 +183,17 @@ class _WorkerPlan:
         victims = self.victims or []
         stopped = [run for run in victims if run not in self._pausing]
         lost_ms = sum(self._now - (run.attempt.started_at or 0) for run in stopped)
-        ends = [*map(self._gone_at, victims), *(run.ends_at for run in self.leaving if run.attempt.stop)]
-        late = max(ends, default=self._now) if self.slow else 0
+        late = self._ready_at(victims) if self.slow else 0
         return late, any(run.pausable for run in stopped), len(victims), lost_ms
+
+    def _ready_at(self, victims: list[ActiveAttempt]) -> int:
+        """Returns when the victims will have gone, and as many of those that are stopping as are needed."""
+        capacity, gone_at = self._capacity_without(victims), max([self._now, *map(self._gone_at, victims)])
+        for run in sorted((run for run in self.leaving if run.attempt.stop), key=lambda run: -run.ends_at):
+            take(capacity, run.grant)
+            if not self.worker.fit(self._spec.shape, capacity, stretch=False):
+                return max(gone_at, run.ends_at)
+        return gone_at
 
     def accept(self) -> Victims:
         """Plans on the chosen victims' going. Returns them, but for those that need only stay paused."""
@@ -220,17 +237,25 @@ def within_ram(runs: Iterable[ActiveAttempt], free: Capacity, spec: SchedulingSp
 
 
 def choose_victims(
-    lane: Lane, tasks: int, workers: Iterable[WorkerState], earmarks: Earmarks, now: int
+    lane: Lane,
+    tasks: int,
+    workers: Iterable[WorkerState],
+    earmarks: Earmarks,
+    now: int,
+    pool_freed_at: int | None = None,
 ) -> tuple[Victims, list[Earmark]]:
-    """Returns the victims for some of the lane's tasks, and earmarks for the freed capacity."""
+    """Returns the victims for some of the lane's tasks, and earmarks for the freed capacity.
+
+    A lane that waits until `pool_freed_at` anyway may also be given capacity that is free already.
+    """
     everywhere = (
-        _WorkerPlan.best(lane, worker, earmarks, now)
+        _WorkerPlan.best(lane, worker, earmarks, now, pool_freed_at or now)
         for worker in workers
-        if any(run.attempt.stop or run.yields_to(lane) for run in worker.runs.values()) and worker.usable
+        if pool_freed_at or any(run.attempt.stop or run.yields_to(lane) for run in worker.runs.values())
+        if worker.usable
     )
-    plans = list(
-        islice((p for p in everywhere if p.victims or (p.victims == [] and p.leaving)), _MOST_WORKERS)
-    )
+    useful = (p for p in everywhere if p.victims or (p.victims == [] and (p.leaving or pool_freed_at)))
+    plans = list(islice(useful, _MOST_WORKERS))
     victims: Victims = {}
     for _ in range(min(tasks, _MOST_TASKS)):
         possible = [plan for plan in plans if plan.victims is not None]
@@ -240,20 +265,11 @@ def choose_victims(
     return victims, [plan.earmark(lane) for plan in plans if plan.tasks]
 
 
-def keep_free(lane: Lane, workers: Iterable[WorkerState], earmarks: Earmarks, now: int) -> list[Earmark]:
-    """Earmarks the first worker that needs no victim, for a task that waits only for a pool to be freed."""
-    for worker in islice(workers, _MOST_WORKERS):
-        if (plan := _WorkerPlan(lane, worker, earmarks.get(worker), now)).victims == []:
-            plan.accept()
-            return [plan.earmark(lane)]
-    return []
-
-
 def choose_victims_for_ranks(
     lane: Lane, workers: Iterable[WorkerState], earmarks: Earmarks, now: int
 ) -> tuple[Victims, list[Earmark]]:
     """Works like `choose_victims`, but frees capacity for every rank of one job or for none."""
-    everywhere = (_WorkerPlan.best(lane, worker, earmarks, now) for worker in workers if worker.usable)
+    everywhere = (_WorkerPlan.best(lane, worker, earmarks, now, now) for worker in workers if worker.usable)
     possible = islice((p for p in everywhere if p.victims is not None), lane.spec.nodes + _MOST_WORKERS)
     plans = sorted(possible, key=_WorkerPlan.cost)[: lane.spec.nodes]
     if len(plans) < lane.spec.nodes:

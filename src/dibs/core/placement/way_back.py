@@ -10,6 +10,8 @@ guarantees again, and lets a job go first that has been waiting since before the
 Ways back are worked out from the stored attempts, and are not stored themselves.
 """
 
+from collections.abc import Iterable, Iterator
+
 from dibs.core.claims.timeline import Timeline
 from dibs.core.events import EventContext
 from dibs.core.jobs.attempts import Attempts
@@ -118,6 +120,7 @@ class WaysBack:
                 continue
             if _is_readmitted(run):
                 until = 0  # Quotas and earmarks change while the worker's version stays.
+                run.own_guarantee_applies = self._is_guaranteed(run)
             if self.obstacle(run):
                 continue
             timeline = timeline or Timeline(worker, self._end_of, set(worker.calendar))
@@ -144,6 +147,12 @@ class WaysBack:
         if changed:
             self._ends_moved(worker)
         return until
+
+    def _is_guaranteed(self, run: ActiveAttempt) -> bool:
+        share = self._shares.group_shares.get(run.attempt.group or "")
+        if not share or share.guarantee.keys().isdisjoint(dict(run.lent)):
+            return False
+        return not exceeded(share.guarantee, tuple(share.charged.items()))
 
     def _ends_moved(self, worker: WorkerState) -> None:
         for place in (worker, self._fleet.pools):
@@ -175,6 +184,17 @@ class WaysBack:
             return False
         preempting = (earmark for earmark in self._earmarks.get(worker, ()) if earmark.preempting)
         return not any(exceeded(earmark.spare, run.lent) for earmark in preempting)
+
+
+def ways_back_last(workers: Iterable[WorkerState]) -> Iterator[WorkerState]:
+    """Keeps the order of the workers, but puts off those on which a paused attempt waits to resume."""
+    later = []
+    for worker in workers:
+        if any(run.resumes_by is not None and not run.task_range.spec.preemptible for run in worker.paused):
+            later.append(worker)
+        else:
+            yield worker
+    yield from later
 
 
 def _is_readmitted(run: ActiveAttempt) -> bool:

@@ -41,6 +41,7 @@ class ActiveAttempt:
         "grant",
         "guaranteed",
         "key",
+        "own_guarantee_applies",
         "pause",
         "pool_deadline",
         "resumes_by",
@@ -63,7 +64,9 @@ class ActiveAttempt:
         self.resumes_by: int | None = None
         """When a paused attempt's CPUs and GPUs are certain to be free, or None if it has no way back yet."""
         self.spare: Capacity = {}
-        """The CPUs and GPUs that others may still hold at that time. `WaysBack` sets these two."""
+        """The CPUs and GPUs that others may still hold at that time."""
+        self.own_guarantee_applies = False
+        """Whether the way back is within its group's guarantee. `WaysBack` sets these three."""
         self.drawn_from: WorkerState | None = None
         """The inside of the pool booking that gives the attempt its site resources. `grant` omits them."""
         self.worker_deadline = self.pool_deadline = self.deadline = NEVER
@@ -144,7 +147,7 @@ class ActiveAttempt:
         """
         if self.task_range.spec.preemptible:
             return self.yields_to(lane)
-        return lane.guaranteed and self.attempt.group != lane.user_group
+        return lane.guaranteed and self.attempt.group != lane.user_group and not self.own_guarantee_applies
 
     def notice_ms(self, for_guarantee: bool = False) -> int:
         """Returns how long the attempt may take to stop when it is preempted.

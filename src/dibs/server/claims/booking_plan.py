@@ -45,6 +45,10 @@ def refusal_hint(answer: SlotSearch, search_helps: bool) -> str:
     )
 
 
+def _extent(booking: Claim) -> tuple[Shape, int, int]:
+    return booking.shape, booking.start, booking.end
+
+
 class Plan:
     """Finds slots for the bookings of one request, and then books them.
 
@@ -54,16 +58,25 @@ class Plan:
     """
 
     def __init__(
-        self, commit_loop: CommitLoop, caller: Principal, when: When, draft: "Plan | None" = None
+        self,
+        commit_loop: CommitLoop,
+        caller: Principal,
+        when: When,
+        draft: "Plan | None" = None,
+        in_pieces: bool = False,
     ) -> None:
-        """`draft` is an earlier plan for the same request, whose slots are tried before any others."""
+        """`draft` is an earlier plan for the same request, whose slots are tried before any others.
+
+        A plan that is booked `in_pieces` displaces nothing, since that could not be undone.
+        """
         self._commit_loop = commit_loop
         self._caller = caller
         self._when = when
         self._now = max(commit_loop.now, clock.now())
         self._draft = draft
+        self._preempt = when.preempt and not in_pieces
         self._times_from = self._now
-        if draft and draft.is_large and when.at is None and draft._validated_jobs:
+        if draft and in_pieces and when.at is None and draft._validated_jobs:
             self._times_from += int(_LEAD_MS_PER_STEP * len(draft.bookings))
         self._times = Times(when, self._times_from)
         self._planner = commit_loop.view.planner(self._now)
@@ -79,8 +92,11 @@ class Plan:
         """The slots, each with whether it had to be later."""
         self._held = 0
         """How many of the bookings have been made, as tentative ones."""
-        self._free_from: int = draft._free_from if draft else 0
+        self._free_from = 0
         """From when the site resources that a workflow holds are free."""
+        if draft and in_pieces and draft._free_from:
+            # Slots that are held cannot be planned again, and a grace period moves along with the clock.
+            self._free_from = draft._free_from + (self._times_from - draft._times_from) * (when.at is None)
         self._searched_until: dict[tuple[Shape, int, int], int] = {}
         """For a shape and a period, the start before which earlier steps have left no such slot."""
         self._shifts_ms: list[int] = [0, self._times_from - draft._times_from] if draft else []
@@ -106,7 +122,7 @@ class Plan:
     @contextmanager
     def holding(self) -> Iterator[None]:
         """Makes tentative bookings of the slots that the `Search` finds in a block. Use it inside a step."""
-        self._planner = self._commit_loop.view.planner(self._now)
+        self._planner = self._commit_loop.view.planner(max(self._now, self._commit_loop.now))
         try:
             yield
             self.check_available()
@@ -117,13 +133,11 @@ class Plan:
         self._commit_loop.apply(Book([tentative(one, series=self.bookings[0].id) for one in found]))
 
     def check_held(self) -> None:
-        """Raises BusyError if a tentative booking has since been ended or given another time."""
+        """Raises BusyError if a tentative booking has since been ended or changed."""
         claims = self._commit_loop.view.claims
         for booking in self.bookings:
             held = claims.get(booking.id)
-            if not (
-                held and held.awaits_its_series and (held.start, held.end) == (booking.start, booking.end)
-            ):
+            if not (held and held.awaits_its_series and _extent(held) == _extent(booking)):
                 raise BusyError(
                     f"unavailable: the slot at {self._times.local(booking.start)} was taken while the rest "
                     "were being booked",
@@ -203,11 +217,12 @@ class Plan:
                 hold = site_resources.spanning(
                     wanted, [one for one in self.bookings if one.name in not_before]
                 )
-                # Steps that are held already cannot be planned again.
-                if not self._add(hold, may_wait and tries_left > 0 and not self._held):
+                if not self._add(hold, may_wait and tries_left > 0):
                     return
             if self.bookings[-1].start == hold.start:
                 return
+            if self._held:
+                raise BusyError(f"unavailable: {hold.name} was taken while the steps were being booked")
             self._free_from = self.bookings[-1].start
 
     def _steps(self, spec: BookingSpec, wanted: Claim, not_before: dict[str, int]) -> Search:
@@ -313,7 +328,7 @@ class Plan:
             self._refusal = wanted, answer
             return False
         self.bookings.append(answer.booking)
-        self._found.append((answer.booking, asap and answer.booking.start > wanted.start))
+        self._found.append((answer.booking, (asap or wanted.step) and answer.booking.start > wanted.start))
         self.displaced += [holder for holder in answer.displaced if holder not in self.displaced]
         return True
 
@@ -348,9 +363,7 @@ class Plan:
         return answer
 
     def _search(self, wanted: Claim, asap: bool) -> SlotSearch:
-        # What is displaced stays so, even if the bookings that were held for the request are cancelled.
-        preempt = self._when.preempt and not (self._draft and self._draft.is_large)
-        return self._planner.find(wanted, asap, preempt, self._caller.admin)
+        return self._planner.find(wanted, asap, self._preempt, self._caller.admin)
 
     def availability(self) -> Availability:
         named = self._commit_loop.view.name_holders
@@ -390,7 +403,8 @@ class Plan:
 
     def warnings(self) -> list[str]:
         displacement = [self._displacement()] if self.displaced else []
-        return displacement + self._late_jobs() + self._times.notes + self._share_notes
+        late = [] if self._are_new else self._late_jobs()
+        return displacement + late + self._times.notes + self._share_notes
 
     def _late_jobs(self) -> list[str]:
         view = self._commit_loop.view

@@ -36,13 +36,13 @@ async def book(
 ) -> tuple[Plan, dict[str, int]]:
     """Returns the plan that was booked, and the ids of a workflow's jobs. Raises BusyError if it fails."""
     async with _turns.setdefault(commit_loop, asyncio.Lock()):
-        await _cancel_abandoned(commit_loop)
+        await _cancel_held(commit_loop)
         try:
             await _hold(commit_loop, plan := make_plan(), search)
             jobs = await _decide(commit_loop, caller, plan)
         except DibsError:
             with suppress(StoreError, UnreachableError):
-                await _cancel_abandoned(commit_loop)
+                await _cancel_held(commit_loop)
             raise
         await large_changes.finish_accepted(commit_loop)
     return plan, jobs
@@ -76,7 +76,7 @@ async def _decide(commit_loop: CommitLoop, caller: Principal, plan: Plan) -> dic
         raise
 
 
-async def _cancel_abandoned(commit_loop: CommitLoop) -> None:
+async def _cancel_held(commit_loop: CommitLoop) -> None:
     def held() -> list[Claim]:
         return [one for one in commit_loop.view.tentative_bookings() if one.awaits_its_series]
 
@@ -88,10 +88,15 @@ async def _cancel_abandoned(commit_loop: CommitLoop) -> None:
         await large_changes.finish(commit_loop)
 
 
-async def keep_cancelling_abandoned(commit_loop: CommitLoop) -> None:
+async def cancel_abandoned(commit_loop: CommitLoop) -> None:
     """Cancels what was held for a request that a crash or a failed commit has cut short."""
+    if not (turn := _turns.setdefault(commit_loop, asyncio.Lock())).locked():
+        async with turn:
+            await _cancel_held(commit_loop)
+
+
+async def keep_cancelling_abandoned(commit_loop: CommitLoop) -> None:
     while True:
         with suppress(StoreError, UnreachableError):
-            async with _turns.setdefault(commit_loop, asyncio.Lock()):
-                await _cancel_abandoned(commit_loop)
+            await cancel_abandoned(commit_loop)
         await asyncio.sleep(_SWEEP_S)

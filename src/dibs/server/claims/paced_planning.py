@@ -3,16 +3,17 @@
 Searching a fleet for every occurrence of a series can take seconds. A *draft* therefore does that in turns,
 while the site goes on changing. The step that books plans again, and needs to look only at the place that the
 draft has found for each booking. If too many of those have been taken meanwhile, a new draft is made.
-`large_bookings.py` takes over if there are too many bookings even for that step.
+`large_bookings.py` takes over if there are too many bookings even for that step, unless it has failed twice.
 """
 
 import asyncio
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
+from dibs.model.errors import BusyError
 from dibs.server.audit.claims import audit_claims
 from dibs.server.claims import large_bookings
 from dibs.server.claims.booking_plan import Plan, Search
@@ -70,12 +71,14 @@ async def commit(
         return BookedPlan(plan, warnings, jobs)
 
     drafts = 0
+    await large_bookings.cancel_abandoned(commit_loop)
     while True:
         drafted, drafts = await draft(context, when, search), drafts + 1
         drafted.check_available()
-        if drafted.is_large:
-            make_plan = partial(Plan, commit_loop, caller, when, drafted)
-            plan, jobs = await large_bookings.book(commit_loop, caller, make_plan, search)
-            return BookedPlan(plan, drafted.warnings(), jobs)
-        if taken := await commit_loop.transact(partial(step, drafted, drafts < _MOST_DRAFTS)):
+        if drafted.is_large and drafts < _MOST_DRAFTS:
+            with suppress(BusyError):  # The next draft finds other slots, or says what is in the way.
+                make_plan = partial(Plan, commit_loop, caller, when, drafted, in_pieces=True)
+                plan, jobs = await large_bookings.book(commit_loop, caller, make_plan, search)
+                return BookedPlan(plan, plan.warnings(), jobs)
+        elif taken := await commit_loop.transact(partial(step, drafted, drafts < _MOST_DRAFTS)):
             return taken

@@ -1,6 +1,5 @@
 """A change to many bookings, in the form in which its pieces are stored."""
 
-from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct, json
@@ -32,9 +31,14 @@ class ChangedBookings(Struct, tag=True):
         commit_loop.apply(Book([replace(one, state=ClaimState.CONFIRMED, expires_at=0) for one in held]))
 
 
-def store_change(commit_loop: CommitLoop, action: Action, bookings: Iterable[Claim]) -> None:
-    """Stores the pieces of a change, with the bookings that start soonest in front. Call it inside a step."""
-    ids = [one.id for one in sorted(bookings, key=lambda one: one.start)]
+def store_change(commit_loop: CommitLoop, action: Action, bookings: list[Claim]) -> None:
+    """Stores the pieces of a change. Call it inside a step.
+
+    The bookings that start soonest go first. But a workflow is cancelled from its end, or the failure of an
+    early step would end the later ones.
+    """
+    backwards = action == "cancel" and any(one.step for one in bookings)
+    ids = [one.id for one in sorted(bookings, key=lambda one: one.start, reverse=backwards)]
     commit_loop.store.pending_changes.add(
         json.encode(ChangedBookings(action, some)) for some in split(ids, PIECE)
     )
