@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import time
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -149,6 +150,30 @@ def _booked_jobs(meter):
     meter.measure("book cancel, of that booking", requests.cancel_booking(booking, only=True))
 
 
+def _across_sites(meter):
+    """The steps of a chain take turns at this site and at a peer."""
+    with TemporaryDirectory(dir=".", prefix=".bench-") as home, ExitStack() as stack:
+        environment = os.environ | {
+            "DIBS_HOME": os.path.abspath(home),
+            "PATH": os.environ["PATH"] + ":/usr/sbin",
+        }
+        peer = partial(run, DIBS, env=environment)
+        peer("server", "start", "--name", "peer", "--listen", "127.0.0.1:0", "--fleet", "--shared")
+        stack.callback(peer, "server", "stop")
+        run(DIBS, "peer", "add", "peer", "--join", peer("token", "create", "--role", "peer").strip())
+        steps = {
+            f"s{n}": {"command": ["true"], "time": "1m", "after": [f"s{n - 1}"][:n]}
+            | ({"site": "peer"} if n % 2 else {})
+            for n in range(limits.PARTS)
+        }
+        workflow = {"at": "+1d", "workflow": {"steps": steps}}
+        meter.measure("book check --workflow, 1,000 steps at two sites", requests.check_booking(workflow))
+        booked = meter.measure("book add --workflow, the same", requests.add_booking(workflow))
+        meter.measure(
+            "book cancel, of that workflow", requests.cancel_booking(booked["bookings"][0]["id"], only=False)
+        )
+
+
 def _usage(meter):
     """Gives the ledger a year in which each of 1,000 users ran a task every day."""
     today, grant = clock.now() // DAY * DAY, (("cpu", 1000), ("gpu", 1000))
@@ -268,7 +293,7 @@ def _bookings_on_a_fleet():
             meter.measure("book cancel, of that workflow", requests.cancel_booking(first, only=False))
 
 
-def second_client(kinds=(_bookings, _many_jobs, _booked_jobs, _usage, _arrays), running=True):
+def second_client(kinds=(_bookings, _many_jobs, _booked_jobs, _across_sites, _usage, _arrays), running=True):
     for kind in kinds:
         with site() as client, Meter(client) as meter:
             client.submit(["sleep", "1d"], cpu=2, time="1h", preemptible=kind is _bookings)

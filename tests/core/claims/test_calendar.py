@@ -41,13 +41,12 @@ def test_bookings_planned_together_go_where_they_would_one_by_one(seed):
         site.quota("bob", gpu=quota)
         site.book("earlier", "3d", "5h", user="bob", gpu=1)
     planner = together.core.planner(together.now)
-    with planner.pencil() as pencil:
-        for number in range(20):
-            at, length = f"{rng.randrange(60, 100)}h", f"{rng.randint(1, 8)}h"
-            options = {"user": rng.choice(["ada", "bob", "bob", "eve"]), "gpu": rng.randint(1, 4)}
-            wish = together.wish(str(number), Kind.BOOKING, ClaimState.CONFIRMED, **options)
-            wish.start, wish.end = together.now + ms(at), together.now + ms(at) + ms(length)
-            planned, booked = planner.find(wish).booking, one_by_one.book(str(number), at, length, **options)
-            assert (planned and (planned.worker, planned.grant)) == (booked and (booked.worker, booked.grant))
-            if planned:
-                pencil(planned)
+    for number in range(20):
+        at, length = f"{rng.randrange(60, 100)}h", f"{rng.randint(1, 8)}h"
+        options = {"user": rng.choice(["ada", "bob", "bob", "eve"]), "gpu": rng.randint(1, 4)}
+        wish = together.wish(str(number), Kind.BOOKING, ClaimState.CONFIRMED, **options)
+        wish.start, wish.end = together.now + ms(at), together.now + ms(at) + ms(length)
+        planned, booked = planner.find(wish).booking, one_by_one.book(str(number), at, length, **options)
+        assert (planned and (planned.worker, planned.grant)) == (booked and (booked.worker, booked.grant))
+        if planned:
+            planner.add(planned)

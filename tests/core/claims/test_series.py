@@ -22,14 +22,13 @@ def planned(seed):
             site.submit(f"job{number}", gpu=1, time=f"{rng.randint(2, 30)}h", user=rng.choice(["bob", "eve"]))
         site.book(f"booking{number}", f"{rng.randint(1, 30)}h", "2h", gpu=2, user=rng.choice(["bob", "eve"]))
     planner, places = site.core.planner(site.now), []
-    with planner.pencil() as pencil:
-        for hour in range(2, 42):
-            wish = site.wish("", Kind.BOOKING, ClaimState.CONFIRMED, gpu=rng.choice([1, 2, 2, 3, "1..4"]))
-            wish.start = site.now + ms("1h") * hour
-            wish.end = wish.start + ms(rng.choice(["1h", "1h", "1h", "2h"]))
-            if found := planner.find(wish, asap=rng.random() < 0.2).booking:
-                pencil(found)
-            places.append(found and (found.worker, found.grant, found.start))
+    for hour in range(2, 42):
+        wish = site.wish("", Kind.BOOKING, ClaimState.CONFIRMED, gpu=rng.choice([1, 2, 2, 3, "1..4"]))
+        wish.start = site.now + ms("1h") * hour
+        wish.end = wish.start + ms(rng.choice(["1h", "1h", "1h", "2h"]))
+        if found := planner.find(wish, asap=rng.random() < 0.2).booking:
+            planner.add(found)
+        places.append(found and (found.worker, found.grant, found.start))
     return places
 
 

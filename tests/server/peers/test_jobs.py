@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -180,3 +181,11 @@ def test_a_lease_at_a_peer_runs_jobs_that_share_its_workspace_and_is_released_th
             with pytest.raises(DibsError, match=said):
                 refused()
     assert not sites.leases("c") and job.wait(30).reason == "expired"
+
+
+def test_a_workflow_with_more_steps_here_than_one_commit_holds_is_booked_whole(sites):
+    steps = {f"s{n}": {"command": ["true"], "time": "1m", "after": [f"s{n - 1}"][:n]} for n in range(250)}
+    steps["s0"]["site"] = "b"
+    Path("flow.json").write_text(json.dumps({"steps": steps}))
+    jobs = sites.a.dibs("book", "add", "--workflow", "flow.json", "--at", "+1d").stdout.split()
+    assert len(jobs) == 250 and [one["state"] for one in sites.bookings("a")] == ["confirmed"] * 250

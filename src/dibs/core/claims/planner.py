@@ -66,7 +66,7 @@ class SlotSearch(Struct):
 
 
 class Planner:
-    """Plans the bookings of one request. Bookings added with `pencil` count in its later answers."""
+    """Plans the bookings of one request. Bookings that `add` was given count in its later answers."""
 
     def __init__(
         self,
@@ -94,14 +94,6 @@ class Planner:
         """Users' and groups' bookings with the provisional ones, kept for as long as there are such."""
         self._pool_timelines: dict[tuple[int, ...], Timeline] = {}
         """The pools' timelines of the latest search, since every worker has the same."""
-
-    @contextmanager
-    def pencil(self) -> Iterator[Callable[[Claim], None]]:
-        """Yields `add`, and takes back what was added when the block ends."""
-        try:
-            yield self.add
-        finally:
-            self.clear()
 
     def add(self, booking: Claim) -> None:
         """Puts a booking on its calendar provisionally. Call `clear` before the scheduler goes on."""

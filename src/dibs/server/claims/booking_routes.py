@@ -39,7 +39,6 @@ from dibs.server.jobs.bulk.changed_bookings import store_change
 from dibs.server.jobs.bulk.pieces import PIECE
 from dibs.server.jobs.validate import ValidatedJob
 from dibs.server.peers.outbound import booking_requests, planner
-from dibs.server.peers.outbound.planner import MultiSitePlan
 from dibs.server.process.state import RequestContext
 from dibs.system import clock
 
@@ -66,7 +65,7 @@ async def _check(
     context: RequestContext, spec: BookingSpec, validated_jobs: dict[str, ValidatedJob], peers: list[str]
 ) -> Availability:
     if peers:
-        return MultiSitePlan(context, spec).new(spec, validated_jobs).availability()
+        return (await planner.draft(context, spec, validated_jobs)).availability()
     plan = await paced_planning.draft(context, spec, lambda plan: plan.new(spec, validated_jobs))
     return plan.availability()
 

@@ -8,16 +8,17 @@ draft has found for each booking. If too many of those have been taken meanwhile
 
 import asyncio
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
 from time import perf_counter
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 from dibs.model.errors import BusyError
 from dibs.server.audit.claims import audit_claims
 from dibs.server.claims import large_bookings
 from dibs.server.claims.booking_plan import Plan, Search
 from dibs.server.claims.schemas import When
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.process.state import RequestContext
 
 TURN_S = 0.025
@@ -25,6 +26,13 @@ _PAUSE_S = 0.002
 """A pause costs more the more has been planned, so pauses are few, and long enough for a whole request."""
 _MOST_DRAFTS = 3
 _MOST_MISSES = 5
+
+
+class Suspendable(Protocol):
+    def suspended(self) -> AbstractContextManager[None]: ...
+
+
+P = TypeVar("P", bound=Suspendable)
 
 
 class BookedPlan(NamedTuple):
@@ -35,16 +43,22 @@ class BookedPlan(NamedTuple):
 
 
 async def draft(context: RequestContext, when: When, search: Callable[[Plan], Search]) -> Plan:
+    return await in_turns(
+        context.commit_loop, partial(Plan, context.commit_loop, context.caller, when), search
+    )
+
+
+async def in_turns(commit_loop: CommitLoop, make_plan: Callable[[], P], search: Callable[[P], Search]) -> P:
     """Plans in turns. Each slot was free when it was found, but may have been taken since."""
     while True:
-        view, plan = context.commit_loop.view, Plan(context.commit_loop, context.caller, when)
+        view, plan = commit_loop.view, make_plan()
         pause_at = perf_counter() + TURN_S
         with closing(search(plan)) as steps:
             for _ in steps:
                 if perf_counter() > pause_at:
                     with plan.suspended():
                         await asyncio.sleep(_PAUSE_S)
-                    if context.commit_loop.view is not view:
+                    if commit_loop.view is not view:
                         break  # The scheduler was reloaded, and this plan reads the old one.
                     pause_at = perf_counter() + TURN_S
             else:

@@ -1,7 +1,7 @@
 """Carries out a user's request for a multi-site booking, and waits briefly for the outcome."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -66,7 +66,7 @@ async def add(
         jobs.update(submit.Submission(commit_loop, context.caller, steps).commit() if steps else {})
         _audit(context, "add", multi_site)
 
-    def begin() -> tuple[str, list[str]]:
+    async def begin() -> tuple[str, list[str]]:
         for validated in steps.values():
             validated.scheduling = replace(validated.scheduling, claim=None)
             commit_loop.view.check_priority(
@@ -75,10 +75,9 @@ async def add(
                 validated.scheduling.priority,
                 context.caller.admin,
             )
-        warnings = _warnings(plan := MultiSitePlan(context, spec).new(spec, steps))
-        context.leader.peers.coordinator.begin(
-            multi_site := plan.multi_site_booking(), partial(submit_steps, plan.steps)
-        )
+        warnings = _warnings(plan := await planner.draft(context, spec, steps))
+        multi_site, on_held = plan.multi_site_booking(), partial(submit_steps, plan.steps)
+        await commit_loop.transact(partial(context.leader.peers.coordinator.begin, multi_site, on_held))
         return multi_site.id, warnings
 
     return *await _book_with_retries(
@@ -96,7 +95,7 @@ async def move(context: RequestContext, booking: Claim, when: When) -> tuple[Mul
         return multi_site.id, warnings
 
     sites = [part.site for part in multi_site_of(context, booking).live if part.site]
-    return await _book_with_retries(context, sites, begin, when.asap)
+    return await _book_with_retries(context, sites, partial(context.commit_loop.transact, begin), when.asap)
 
 
 async def change_edges(
@@ -122,7 +121,7 @@ async def change_edges(
         context.leader.peers.coordinator.change(multi_site, requested, partial(_audit, context, verb))
         return multi_site.id, []
 
-    return await _book_with_retries(context, [], begin, retry=False)
+    return await _book_with_retries(context, [], partial(commit_loop.transact, begin), retry=False)
 
 
 async def cancel(context: RequestContext, booking: Claim) -> None:
@@ -165,11 +164,14 @@ def _warnings(plan: MultiSitePlan) -> list[str]:
 
 
 async def _book_with_retries(
-    context: RequestContext, sites: list[str], begin: Callable[[], tuple[str, list[str]]], retry: bool
+    context: RequestContext,
+    sites: list[str],
+    begin: Callable[[], Awaitable[tuple[str, list[str]]]],
+    retry: bool,
 ) -> tuple[MultiSiteBooking, list[str]]:
     for _ in range(_TRIES if retry else 1):
         await context.leader.peers.refresh(sites)
-        multi_site_id, warnings = await context.commit_loop.transact(begin)
+        multi_site_id, warnings = await begin()
         await wait_until(context, multi_site_id, lambda multi_site: multi_site.verb is not Verb.HOLD, None)
         multi_site = await wait_until(
             context, multi_site_id, lambda multi_site: multi_site.decided, _CONFIRM_S

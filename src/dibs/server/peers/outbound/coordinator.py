@@ -9,8 +9,8 @@ coordinator passes that on as a new change.
 """
 
 from collections.abc import Callable, Iterable
-from copy import deepcopy
 
+from msgspec import json
 from msgspec.structs import replace
 
 from dibs.core.events import Book, EndClaims, TakeLease
@@ -130,11 +130,11 @@ class Coordinator:
         def step() -> Outbox:
             outbox: Outbox = {}
             for booking in filter(None, map(self._peer_table.multi_site_booking, by_booking)):
-                before = deepcopy(booking)
+                before = json.encode(booking)
                 for part in booking.parts:
                     if part.site == site and (standing := by_booking[booking.id].get(part.ref)):
                         self._apply_standing(booking, part, standing)
-                if booking != before:
+                if json.encode(booking) != before:
                     self._advance(booking, before, outbox)
             return outbox
 
@@ -155,7 +155,7 @@ class Coordinator:
             outbox: Outbox = {}
             self._claims = set()
             for booking in self._peer_table.live_multi_site_bookings():
-                self._advance(booking, deepcopy(booking), outbox)
+                self._advance(booking, json.encode(booking), outbox)
                 self._queue_steps(booking, outbox, booking.live if booking.at_rest else ())
             return outbox
 
@@ -172,7 +172,8 @@ class Coordinator:
                 self._send(site, Steps(steps[first : first + limits.PARTS]))
         self._commit_loop.watchers.notify([TIMELINE])
 
-    def _advance(self, booking: MultiSiteBooking, before: MultiSiteBooking, outbox: Outbox) -> None:
+    def _advance(self, booking: MultiSiteBooking, before: bytes, outbox: Outbox) -> None:
+        """Takes the steps that are due. `before` is the booking as it is stored."""
         now = self._commit_loop.now
         self._follow_claims(booking)
         if booking.verb is Verb.HOLD:
@@ -188,7 +189,7 @@ class Coordinator:
                 part.over and max(part.wish.end, part.held.end if part.held else 0, booking.since) + DAY < now
             ):
                 part.answered = True
-        if booking != before:
+        if json.encode(booking) != before:
             self._peer_table.put_multi_site_booking(booking, now)
         if booking.decided:
             self._on_held.pop(booking.id, None)
@@ -242,14 +243,20 @@ class Coordinator:
     def _hold(self, booking: MultiSiteBooking) -> None:
         if booking.id not in self._on_held:
             self._give_up(booking, "the server restarted", silence=True)
-        while booking.verb is Verb.HOLD and (waiting := [part for part in booking.live if not part.answered]):
-            part = min(waiting, key=lambda part: part.order)
-            if part.site is None:
-                self._take_local_step(booking, part)
-                continue
-            if abs(self._commit_loop.now - booking.since) > SILENCE_MS:  # The clock may have been set back.
-                self._give_up(booking, f"{part.site} does not answer", silence=True)
-            return
+        waiting = sorted((part for part in booking.live if not part.answered), key=lambda part: part.order)
+        for taken, part in enumerate(waiting):
+            if booking.verb is not Verb.HOLD:
+                return
+            if part.site:
+                if (
+                    abs(self._commit_loop.now - booking.since) > SILENCE_MS
+                ):  # The clock may have been set back.
+                    self._give_up(booking, f"{part.site} does not answer", silence=True)
+                return
+            if taken == _HOLDS_AT_A_TIME:
+                self._schedule_check(0)
+                return
+            self._take_local_step(booking, part)
         if booking.verb is Verb.HOLD:
             self._decide(booking)
 

@@ -1,8 +1,8 @@
 """Finds a time at which several sites are free, from this site's timeline and its peers' calendars."""
 
 import secrets
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from msgspec.structs import replace
@@ -32,8 +32,8 @@ from dibs.model.states import ClaimState, Kind
 from dibs.model.text.escaping import quote_short
 from dibs.model.text.timestamps import NEVER, rfc3339
 from dibs.model.text.units import SECOND, format_duration
-from dibs.server.claims import site_resources, workflow_slots
-from dibs.server.claims.booking_plan import refusal_hint
+from dibs.server.claims import paced_planning, site_resources, workflow_slots
+from dibs.server.claims.booking_plan import Search, refusal_hint
 from dibs.server.claims.booking_times import Times
 from dibs.server.claims.gpu_share import with_share
 from dibs.server.claims.holders import holders
@@ -171,8 +171,16 @@ class CandidateSite:
         return answer
 
 
+async def draft(
+    context: RequestContext, spec: BookingSpec, steps: Mapping[str, ValidatedJob]
+) -> "MultiSitePlan":
+    """Plans a new multi-site booking, and lets other requests be served meanwhile."""
+    make_plan = partial(MultiSitePlan, context, spec)
+    return await paced_planning.in_turns(context.commit_loop, make_plan, lambda plan: plan.new(spec, steps))
+
+
 class MultiSitePlan:
-    """Plans a multi-site booking. It awaits nothing, so refresh the peers' calendars just before."""
+    """Plans a multi-site booking from the peers' calendars as they are, so refresh those just before."""
 
     def __init__(self, context: RequestContext, when: When) -> None:
         self._context = context
@@ -196,7 +204,15 @@ class MultiSitePlan:
             self._candidates[name] = CandidateSite(self._context, name, self._now)
         return self._candidates[name]
 
-    def new(self, spec: BookingSpec, validated_jobs: Mapping[str, ValidatedJob]) -> "MultiSitePlan":
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Lets the sites change during a `Search`. Each site checks its slots again as it holds them."""
+        with ExitStack() as stack:
+            for candidate in self._candidates.values():
+                stack.enter_context(candidate.planner.suspended())
+            yield
+
+    def new(self, spec: BookingSpec, validated_jobs: Mapping[str, ValidatedJob]) -> Search:
         commit_loop, caller = self._context.commit_loop, self._context.caller
         if spec.cron or spec.downtime is not None:
             raise InvalidError("neither --cron nor --downtime can go with a peer")
@@ -205,8 +221,8 @@ class MultiSitePlan:
         self._group = commit_loop.view.choose_group(caller.user, spec.group)
         commit_loop.view.check_priority(caller.user, self._group, self._priority, caller.admin)
         if validated_jobs:
-            self._plan_workflow(spec, validated_jobs, start)
-            return self
+            yield from self._plan_workflow(spec, validated_jobs, start)
+            return
         requested, length_ms = [], self._times.length(spec, start)
         for candidate in map(self._candidate, dict.fromkeys(spec.site)):
             shape = candidate.alone(spec.needs) or candidate.shape(
@@ -224,7 +240,6 @@ class MultiSitePlan:
                 )
             requested.append((candidate, wanted))
         self._find_common_start(requested)
-        return self
 
     def move(self, multi_site: MultiSiteBooking) -> "MultiSitePlan":
         commit_loop, requested = self._context.commit_loop, []
@@ -264,7 +279,7 @@ class MultiSitePlan:
                 return
             start = latest
 
-    def _plan_workflow(self, spec: BookingSpec, steps: Mapping[str, ValidatedJob], start: int) -> None:
+    def _plan_workflow(self, spec: BookingSpec, steps: Mapping[str, ValidatedJob], start: int) -> Search:
         """Plans the steps, and then what is held across them, in the same way as `Plan` does for one site."""
         holds = bool(spec.needs.resource) and spec.needs == Needs(resource=spec.needs.resource)
         workflow_slots.check_spec(spec, holds)
@@ -272,7 +287,7 @@ class MultiSitePlan:
             raise InvalidError(f"a workflow across sites may have {most:,} steps")
         self._workflow, self.steps = True, steps
         if not holds:
-            self._plan_steps(spec, start, {})
+            yield from self._plan_steps(spec, start, {})
             return
         asked = parse_shape(spec.needs, Shape(()))
         self.steps, users = site_resources.share_among_steps(asked, steps)
@@ -286,7 +301,7 @@ class MultiSitePlan:
         workflow_slots.check_spec(spec, bool(holder.doubt or holder.alone(spec.needs)))
         may_wait, free_from = spec.asap or next(iter(steps)) not in users, start
         for tries_left in reversed(range(site_resources.MOST_REPLANS)):
-            self._plan_steps(spec, start, dict.fromkeys(users, free_from))
+            yield from self._plan_steps(spec, start, dict.fromkeys(users, free_from))
             if self._refusals:
                 return
             hold = site_resources.spanning(wanted, [one for _, one in self.found if one.name in users])
@@ -297,10 +312,10 @@ class MultiSitePlan:
                 self.found.append((holder, found))
                 return
 
-    def _plan_steps(self, spec: BookingSpec, start: int, not_before: Mapping[str, int]) -> None:
+    def _plan_steps(self, spec: BookingSpec, start: int, not_before: Mapping[str, int]) -> Search:
         """Plans each step in the slot that ends first at any of its sites, after its dependencies."""
-        self.found, ends, pencils = [], dict[str, int](), dict[str, Callable[[Claim], None]]()
-        with ExitStack() as stack:
+        self.found, ends = [], dict[str, int]()
+        try:
             for step, validated in self.steps.items():
                 workflow_slots.check_step(step, validated, ends)
                 after = max([not_before.get(step, start), *(ends[name] for _, name in validated.after)])
@@ -312,11 +327,13 @@ class MultiSitePlan:
                     self._refusals = [replace(one, cause=f"step {step}: {one.cause}") for _, one in answers]
                     return
                 candidate, booking = min(found, key=lambda pair: pair[1].end)
-                if candidate.name not in pencils:
-                    pencils[candidate.name] = stack.enter_context(candidate.planner.pencil())
-                pencils[candidate.name](booking)
+                candidate.planner.add(booking)
                 self.found.append((candidate, booking))
                 ends[step] = booking.end
+                yield
+        finally:
+            for candidate in self._candidates.values():
+                candidate.planner.clear()
 
     def _slots(
         self, step: str, validated: ValidatedJob, candidates: list[CandidateSite], after: int, asap: bool
