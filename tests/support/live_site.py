@@ -133,9 +133,10 @@ class LiveSite:
             self.client.close()
         # Servers go first, or they would start the others again.
         pids = self.processes("server") + self.everything()
-        for pid in list(pids):
+        for pid in pids:
             with suppress(psutil.Error):
-                pids += [child.pid for child in psutil.Process(pid).children(recursive=True)]
+                (process := psutil.Process(pid)).suspend()  # A keeper may be about to start a job.
+                pids += [child.pid for child in process.children() if child.pid not in pids]
         kill(*pids)
         kill(*self.everything())
         for log in self.home.glob("**/*.log*"):

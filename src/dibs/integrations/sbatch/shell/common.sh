@@ -22,6 +22,9 @@ await() {
     return "$status"
 } 2>/dev/null
 
+# Whether the srun that made the file $1 in held/ still runs.
+is_held() { [[ -e $1 ]] && kill -0 "${1##*/}" 2>/dev/null; }
+
 # Opens a folder, which makes an NFS client drop its cached list of the files that are missing there.
 refresh() { true 2>/dev/null <"${1:-$_steps}"; }
 

@@ -19,7 +19,7 @@ end_steps() {
     signal_tasks TERM '*'
     while compgen -G "$_folder/running/*" >/dev/null; do sleep 0.1; done
     for step in "$_folder"/held/*; do
-        while [[ -e $step ]] && kill -0 "${step##*/}" 2>/dev/null; do sleep 0.1; done
+        while is_held "$step"; do sleep 0.1; done
     done
     exit 143
 }

@@ -125,7 +125,7 @@ find_resources() {
     local -a busy=() busy_gpus=()
     for file in "$_folder"/held/*; do
         [[ $sharing ]] && break
-        { [[ -e $file ]] && kill -0 "${file##*/}"; } || continue
+        is_held "$file" || continue
         while read -r node used taken; do
             ((busy[node] += used))
             busy_gpus[node]+=,$taken,
