@@ -153,6 +153,7 @@ def test_a_dry_run_prints_the_first_commands_and_stores_nothing(shared):
         ("sumbit", "did you mean 'submit'"),
         ("squeue", "use dibs ls"),
         ("submit --max-time 1h true", "did you mean --time?"),
+        ("token create", "Choose from: user, admin, worker, peer"),
     ],
 )
 def test_bad_input_names_its_cause_exits_2_and_stores_nothing(shared, line, words):

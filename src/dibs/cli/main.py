@@ -132,6 +132,8 @@ def _with_flag_as_typed(error: DibsError) -> DibsError:
 
 def _usage_message(error: click.ClickException) -> str:
     """Answers an unknown flag by its meaning in other schedulers, where click would go by its spelling."""
+    if isinstance(error, click.MissingParameter):  # click puts each choice on a line of its own.
+        return " ".join(error.format_message().split())
     if not (isinstance(error, click.NoSuchOption) and error.ctx):
         return error.format_message()
     from dibs.model.text.foreign_names import option_meant
