@@ -189,3 +189,19 @@ def test_the_step_that_books_does_not_search_the_fleet(run, monkeypatch):
 
     monkeypatch.setattr(paced_planning, "TURN_S", 1)
     assert run(calls_in_step, workers=20) <= 1.2 * run(calls_in_step, workers=2)
+
+
+def test_a_step_of_a_long_chain_costs_no_more_to_plan_than_one_of_a_short_chain(run, monkeypatch):
+    async def calls_per_step(site):
+        steps = {
+            f"s{n}": JobSpec(command=["true"], time="1h", after=[f"s{n - 1}"][:n]) for n in range(length)
+        }
+        with cProfile.Profile() as profile:
+            await site.book(BookingSpec(at="2099-03-01", workflow=Workflow(steps)))
+        return pstats.Stats(profile).total_calls / length
+
+    monkeypatch.setattr(paced_planning, "TURN_S", 60)
+    length = 400
+    long = run(calls_per_step, workers=1)
+    length = 50
+    assert long <= 1.1 * run(calls_per_step, workers=2)

@@ -13,6 +13,7 @@ from dibs.model.records import Claim
 Changes = tuple[NDArray[np.int64], NDArray[np.int64]]
 """An array of times, and for each time a row of what it adds to the free capacity."""
 
+_FEW = 16
 _start = attrgetter("start")
 
 
@@ -52,6 +53,10 @@ class Calendar(list[Claim]):
 
     def starts_before(self, moment: int) -> bool:
         return bool(self) and self[0].start < moment
+
+    def nearly_over_by(self, moment: int) -> bool:
+        """Whether it is certain that all but a few of many bookings have ended by then."""
+        return len(self) > _FEW and self[-_FEW - 1].start + self._longest_ms <= moment
 
     def during(self, start: int, end: int) -> list[Claim]:
         """Returns the bookings that overlap [start, end), or the moment `start` if that is empty."""

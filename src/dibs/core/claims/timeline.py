@@ -44,14 +44,15 @@ class Timeline:
             if (end := end_of(run) if end_of else run.ends_at) < NEVER:
                 ends.append(end)
                 groups.append(self._row(run.grant))
-        claims = worker.calendar.during(*during) if during[1] < NEVER else worker.calendar
+        is_part = during[1] < NEVER or worker.calendar.nearly_over_by(during[0])
+        claims = worker.calendar.during(*during) if is_part else worker.calendar
         if not claims and (len(ends) == 1 or max(ends) <= during[0]):  # Nothing changes in the period.
             self._moments, self._free = (
                 np.zeros(1, np.int64),
                 np.array([[*map(sum, zip(*groups, strict=True))]]),
             )
             return
-        booked_at, booked = changes_by(claims, names) if during[1] < NEVER else worker.calendar.changes(names)
+        booked_at, booked = changes_by(claims, names) if is_part else worker.calendar.changes(names)
         if without:
             kept = np.array([claim not in without for claim in claims] * 2, bool)
             booked_at, booked = booked_at[kept], booked[kept]
