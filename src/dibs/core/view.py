@@ -28,6 +28,7 @@ from dibs.model.states import State
 __all__ = [
     "AllocationReview",
     "Offer",
+    "Planner",
     "QueueHead",
     "Run",
     "SchedulerView",

@@ -1,16 +1,14 @@
 """Plans a booking, a recurring booking, downtime or a booked workflow, and commits all of it or none."""
 
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 
 from msgspec.structs import replace
 
 from dibs.core.events import Book, EndClaims
-from dibs.core.view import (
-    SlotSearch,
-)
+from dibs.core.view import SlotSearch
 from dibs.model.errors import BusyError, DibsError, InvalidError, NotAllowedError
 from dibs.model.records import Claim
 from dibs.model.resources import CPU, Needs, Shape, amounts_to_json, device_ids, settled
@@ -22,6 +20,7 @@ from dibs.server.claims.booking_times import Times
 from dibs.server.claims.gpu_share import with_share
 from dibs.server.claims.holders import holders
 from dibs.server.claims.schemas import Availability, BookingChange, BookingSpec, Slot, When
+from dibs.server.claims.slot_finder import SlotFinder
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs import submit, validate
 from dibs.server.jobs.bulk.pieces import PIECE
@@ -73,41 +72,50 @@ class Plan:
         self._caller = caller
         self._when = when
         self._now = max(commit_loop.now, clock.now())
-        self._draft = draft
-        self._preempt = when.preempt and not in_pieces
+        self._is_draft = draft is None
+        self._slots = SlotFinder(
+            commit_loop.view.planner(self._now), when.preempt and not in_pieces, caller.admin
+        )
         self._times_from = self._now
-        if draft and in_pieces and when.at is None and draft._validated_jobs:
-            self._times_from += int(_LEAD_MS_PER_STEP * len(draft.bookings))
+        """The time from which the request's own times count."""
+        self._free_from = 0
+        """From when the site resources that a workflow holds are free."""
+        if draft:
+            self._follow(draft, in_pieces)
         self._times = Times(when, self._times_from)
-        self._planner = commit_loop.view.planner(self._now)
         self._validated_jobs: dict[str, ValidatedJob] = {}
-        self._refusal: tuple[Claim, SlotSearch] | None = None
         self._search_helps = not when.asap
         """Whether the request could be repeated with `--asap`."""
         self._share_notes: list[str] = []
-        self.bookings: list[Claim] = []
-        self.displaced: list[int] = []
         self._are_new = False
-        self._found: list[tuple[Claim, bool]] = []
-        """The slots, each with whether it had to be later."""
         self._held = 0
         """How many of the bookings have been made, as tentative ones."""
-        self._free_from = 0
-        """From when the site resources that a workflow holds are free."""
-        if draft and in_pieces and draft._free_from:
+
+    def _follow(self, draft: "Plan", in_pieces: bool) -> None:
+        from_now = self._when.at is None
+        if in_pieces and from_now and draft._validated_jobs:
+            self._times_from += int(_LEAD_MS_PER_STEP * len(draft.bookings))
+        self._slots.follow(draft._slots, age_ms := self._times_from - draft._times_from)
+        if in_pieces and draft._free_from:
             # Slots that are held cannot be planned again, and a grace period moves along with the clock.
-            self._free_from = draft._free_from + (self._times_from - draft._times_from) * (when.at is None)
-        self._searched_until: dict[tuple[Shape, int, int], int] = {}
-        """For a shape and a period, the start before which earlier steps have left no such slot."""
-        self._shifts_ms: list[int] = [0, self._times_from - draft._times_from] if draft else []
-        """How far the draft's slots may have moved, with the shift that served last in front."""
-        self.misses = 0
-        """The number of bookings for which the draft's slot would not do."""
+            self._free_from = draft._free_from + age_ms * from_now
+
+    @property
+    def bookings(self) -> list[Claim]:
+        return self._slots.bookings
+
+    @property
+    def displaced(self) -> list[int]:
+        return self._slots.displaced
+
+    @property
+    def misses(self) -> int:
+        return self._slots.misses
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """Lets the site change during a `Search`. The plan is then good only as a draft or for a check."""
-        with self._planner.suspended():
+        with self._slots.planner.suspended():
             yield
             for claim_id, booking in enumerate(
                 self.bookings * self._are_new, self._commit_loop.store.next_id()
@@ -122,12 +130,12 @@ class Plan:
     @contextmanager
     def holding(self) -> Iterator[None]:
         """Makes tentative bookings of the slots that the `Search` finds in a block. Use it inside a step."""
-        self._planner = self._commit_loop.view.planner(max(self._now, self._commit_loop.now))
+        self._slots.planner = self._commit_loop.view.planner(max(self._now, self._commit_loop.now))
         try:
             yield
             self.check_available()
         finally:
-            self._planner.clear()
+            self._slots.planner.clear()
         found, self._held = self.bookings[self._held :], len(self.bookings)
         tentative = partial(replace, state=ClaimState.TENTATIVE, expires_at=NEVER)
         self._commit_loop.apply(Book([tentative(one, series=self.bookings[0].id) for one in found]))
@@ -185,7 +193,7 @@ class Plan:
                     replace(wanted, start=starts[0], end=starts[0] + length_ms),
                     spec.needs,
                     commit_loop.view.workers,
-                    lambda one: self._search(one, spec.asap),
+                    lambda one: self._slots.search(one, spec.asap),
                 )
             for start in starts:
                 if not self._add(replace(wanted, start=start, end=start + length_ms), spec.asap):
@@ -202,17 +210,17 @@ class Plan:
         if holds:
             view.check_booking_needs(wanted)
             self._validated_jobs, users = site_resources.share_among_steps(wanted.shape, self._validated_jobs)
-        if not self._draft:
+        if self._is_draft:
             yield from submit.Submission(
                 self._commit_loop, self._caller, self._validated_jobs, numbered=False
             ).rehearse()
         may_wait = spec.asap or next(iter(self._validated_jobs)) not in users
         for tries_left in reversed(range(site_resources.MOST_REPLANS)):
-            self.bookings, self._found, self._searched_until = [], [], {}
+            self._slots.forget_slots()
             not_before = dict.fromkeys(users, max(wanted.start, self._free_from))
             with self._provisionally():
                 yield from self._steps(spec, wanted, not_before)
-                if self._refusal or not holds:
+                if self._slots.refusal or not holds:
                     return
                 hold = site_resources.spanning(
                     wanted, [one for one in self.bookings if one.name in not_before]
@@ -247,7 +255,7 @@ class Plan:
         wanted = replace(
             booking, shape=shape, worker=None, grant=(), start=start, end=start + booking.end - booking.start
         )
-        self._find(wanted, self._when.asap)
+        self._slots.find(wanted, self._when.asap)
         yield
 
     def change(self, booking: Claim, change: BookingChange) -> Search:
@@ -272,20 +280,20 @@ class Plan:
                     break
                 if change.name is not None:
                     self.bookings[-1].name = change.name or None
-                self._planner.add(self.bookings[-1])
+                self._slots.planner.add(self.bookings[-1])
                 yield
 
     def _resize(self, wanted: Claim, change: BookingChange) -> bool:
         """Finds a place for one changed booking. With the same needs, it keeps its worker and its GPUs."""
         view, start = self._commit_loop.view, wanted.start
         if change.needs == Needs():
-            return self._find(wanted, asap=False)
+            return self._slots.find(wanted, asap=False)
         base = settled(wanted.shape, wanted.grant)
         if change.needs.gpu is not None:  # A new number of GPUs replaces the ids that were named.
             base = replace(base, device=None)
         shape = site_resources.resized(wanted, change.needs, base, self._commit_loop.settings)
         wanted = replace(wanted, shape=shape, grant=(), start=max(start, self._now))
-        if not self._planner.find(wanted).booking:
+        if not self._slots.planner.find(wanted).booking:
             view.check_booking_needs(wanted)
             if not wanted.holds_capacity and (change.needs.require or not shape.device):
                 wanted.worker = None
@@ -296,7 +304,7 @@ class Plan:
                     f"booking {wanted.id} stays on {wanted.worker}, which could never hold that",
                     "make another booking with dibs book add",
                 )
-        if not self._find(wanted, asap=False):
+        if not self._slots.find(wanted, asap=False):
             return False
         self.bookings[-1].start = start
         if jobs := view.jobs_left_out(self.bookings[-1]):
@@ -311,64 +319,19 @@ class Plan:
         try:
             yield
         finally:
-            self._planner.clear()
+            self._slots.planner.clear()
 
     def _add(self, wanted: Claim, asap: bool) -> bool:
         follows = len(self.bookings) > self._held
         wanted.id = self.bookings[-1].id + 1 if follows else self._commit_loop.store.next_id()
-        if found := self._find(wanted, asap):
-            self._planner.add(self.bookings[-1])
+        if found := self._slots.find(wanted, asap):
+            self._slots.planner.add(self.bookings[-1])
         return found
-
-    def _find(self, wanted: Claim, asap: bool) -> bool:
-        if not (answer := self._as_drafted(wanted)):
-            answer = self._search_on(wanted) if asap and wanted.step else self._search(wanted, asap)
-            self.misses += 1
-        if answer.booking is None:
-            self._refusal = wanted, answer
-            return False
-        self.bookings.append(answer.booking)
-        self._found.append((answer.booking, (asap or wanted.step) and answer.booking.start > wanted.start))
-        self.displaced += [holder for holder in answer.displaced if holder not in self.displaced]
-        return True
-
-    def _as_drafted(self, wanted: Claim) -> SlotSearch | None:
-        """Tries the draft's slot. A slot behind one that starts now has moved along with the clock.
-
-        A booking that is alone can afford a new search, and so gets the slot that is best now.
-        """
-        if not (draft := self._draft) or len(self._found) >= len(draft._found) or len(draft._found) == 1:
-            return None
-        drafted, delayed = draft._found[len(self._found)]
-        if drafted.name != wanted.name and wanted.step:
-            return None
-        for shift_ms in self._shifts_ms if delayed else [0]:
-            start = max(drafted.start + shift_ms, wanted.start) if delayed else wanted.start
-            worker, end = wanted.worker or drafted.worker, start + wanted.end - wanted.start
-            with suppress(NotAllowedError):  # It may not displace what is there now.
-                answer = self._search(replace(wanted, worker=worker, start=start, end=end), asap=False)
-                if answer.booking and all(one in draft.displaced for one in answer.displaced):
-                    if delayed and shift_ms != self._shifts_ms[0]:
-                        self._shifts_ms.reverse()
-                    return answer
-        return None
-
-    def _search_on(self, wanted: Claim) -> SlotSearch:
-        """Searches for the earliest slot, from where the last search for an equal step ended."""
-        key = wanted.shape, wanted.start, wanted.end
-        start = self._searched_until.get(key, wanted.start)
-        answer = self._search(replace(wanted, start=start, end=start + wanted.end - wanted.start), asap=True)
-        if answer.booking:
-            self._searched_until[key] = answer.booking.start
-        return answer
-
-    def _search(self, wanted: Claim, asap: bool) -> SlotSearch:
-        return self._planner.find(wanted, asap, self._preempt, self._caller.admin)
 
     def availability(self) -> Availability:
         named = self._commit_loop.view.name_holders
-        if self._refusal:
-            wanted, answer = self._refusal
+        if self._slots.refusal:
+            wanted, answer = self._slots.refusal
             cause = answer.cause or f"the capacity is {answer.obstacle(named)}"
             if self._when.asap and not (answer.cause or answer.earmarked):
                 cause += ", with no end"
@@ -426,7 +389,7 @@ class Plan:
         return f"it displaces {view.name_holders(self.displaced)}{lost}"
 
     def check_available(self) -> None:
-        if self._refusal:
+        if self._slots.refusal:
             found = self.availability()
             raise BusyError(f"unavailable: {found.warnings[0]}", found.hint)
 
