@@ -89,7 +89,7 @@ class Planner:
         """The groups whose guarantees ruled out a place in the latest search."""
         self._planned = PlannedBookings()
         self._provisional = self._planned.bookings
-        self._pencilled: dict[WorkerState, list[Claim]] = {}
+        self._provisional_at: dict[WorkerState, list[Claim]] = {}
         self._booked: dict[Share, Calendar] = {}
         """Users' and groups' bookings with the provisional ones, kept for as long as there are such."""
         self._pool_timelines: dict[tuple[int, ...], Timeline] = {}
@@ -99,7 +99,7 @@ class Planner:
         """Puts a booking on its calendar provisionally. Call `clear` before the scheduler goes on."""
         for place in self._claims.places_of(booking):
             place.calendar.add(booking)
-            self._pencilled.setdefault(place, []).append(booking)
+            self._provisional_at.setdefault(place, []).append(booking)
         self._provisional.append(booking)
         for share in self._booked.keys() & self._limiting(booking):
             self._booked[share].add(booking)
@@ -107,8 +107,8 @@ class Planner:
     def clear(self) -> None:
         self._forget_accounts()
         self._provisional.clear()
-        while self._pencilled:
-            place, bookings = self._pencilled.popitem()
+        while self._provisional_at:
+            place, bookings = self._provisional_at.popitem()
             for booking in reversed(bookings):
                 place.calendar.drop(booking)
 
@@ -117,7 +117,7 @@ class Planner:
         """Takes the provisional bookings off their calendars during a block, in which the site may change."""
         self._forget_accounts()
         with ExitStack() as stack:
-            for place, bookings in self._pencilled.items():
+            for place, bookings in self._provisional_at.items():
                 stack.enter_context(place.calendar.without(bookings))
             yield
 

@@ -399,8 +399,7 @@ class Plan:
             yield step, replace(job, scheduling=replace(job.scheduling, claim=slot.id))
 
     def take(self) -> dict[str, int]:
-        """Books the slots or raises BusyError. Returns the ids of a workflow's jobs."""
-        self.check_available()
+        """Books the slots of a plan that has passed `check_available`. Returns a workflow's job ids."""
         commit_loop = self._commit_loop
         for booking in self.bookings if len(self.bookings) > 1 else ():
             booking.series = booking.series or self.bookings[0].id

@@ -248,9 +248,8 @@ class Coordinator:
             if booking.verb is not Verb.HOLD:
                 return
             if part.site:
-                if (
-                    abs(self._commit_loop.now - booking.since) > SILENCE_MS
-                ):  # The clock may have been set back.
+                silent_ms = abs(self._commit_loop.now - booking.since)  # The clock may have been set back.
+                if silent_ms > SILENCE_MS:
                     self._give_up(booking, f"{part.site} does not answer", silence=True)
                 return
             if taken == _HOLDS_AT_A_TIME:
