@@ -6,6 +6,7 @@ The checks are slow: use them in tests and simulations.
 from collections import Counter, defaultdict
 from itertools import pairwise
 
+from dibs.core.claims.job_index import JobsByClaim
 from dibs.core.claims.timeline import Timeline
 from dibs.core.queue.fair_share import Share
 from dibs.core.scheduler import Scheduler
@@ -132,6 +133,10 @@ def _check_jobs(core: Scheduler) -> None:
         assert job.task_ranges and counts == Counter(live), f"job {job.id} has lost count of its tasks"
         backlog += job.waiting + job.queued
     assert backlog == core.tasks.backlog
+    by_claim = JobsByClaim()
+    for task_range in (one for job in core.tasks.jobs.values() for one in job.task_ranges):
+        by_claim.count(task_range.job, task_range.spec, task_range.size)
+    assert by_claim == core.tasks.by_claim, "the claims have lost count of their jobs"
 
 
 def _check_queue(core: Scheduler) -> None:

@@ -60,14 +60,25 @@ class Scheduler:
     """
 
     def __init__(
-        self, now: int, policy: Policy, limits: QueueLimits, snapshot: Snapshot | None = None
+        self,
+        now: int,
+        policy: Policy,
+        limits: QueueLimits,
+        snapshot: Snapshot | None = None,
+        old: "Scheduler | None" = None,
     ) -> None:
+        """For a change of settings, pass the `old` scheduler and a snapshot that has no jobs.
+
+        The old one's jobs are then taken over as they are, however many, and it must get no more events.
+        """
         # What is known.
-        self.policy = policy = _with_lifted_caps(policy, snapshot) if snapshot else policy
-        self.context = context = EventContext(now)
+        self.policy = policy = _with_lifted_caps(policy, snapshot, old) if snapshot else policy
+        self.context: EventContext = old.context if old else EventContext(now)
+        (context := self.context).begin(now)
         self.fleet = fleet = Fleet(policy)
         self.queue = queue = Queue(context, fleet.pools.names)
-        self.tasks = tasks = Tasks(context, queue, fleet.pools.open)
+        self.tasks: Tasks = old.tasks if old else Tasks(context, queue)
+        (tasks := self.tasks).change_queue(queue)
         self.shares = shares = Shares(context, policy, fleet)
         self.user_limits = user_limits = UserLimits(policy, fleet, shares)
         self.ranking = Ranking(context, queue, shares, policy)
@@ -127,9 +138,9 @@ class Scheduler:
         self._membership = membership = Membership(
             context, tasks, fleet, runs, shares, claims, bookings, reports
         )
-        self.dependencies = dependencies = Dependencies(context, tasks)
+        self.dependencies: Dependencies = old.dependencies if old else Dependencies(context, tasks)
         self._deduplication = deduplication = Deduplication(context, tasks, runs, admission)
-        self._keepalives = keepalives = Keepalives(context)
+        self._keepalives: Keepalives = old._keepalives if old else Keepalives(context)
         victims = IdleVictims(
             context, policy, tasks, fleet, self.ranking, self.quotas, guarantees, claims, selection, earmarks
         )
@@ -139,9 +150,9 @@ class Scheduler:
             admission,
             tasks,
             runs,
-            dependencies,
+            self.dependencies,
             deduplication,
-            keepalives,
+            self._keepalives,
             membership,
             prefetch,
             claims,
@@ -154,6 +165,10 @@ class Scheduler:
         )
         if snapshot:
             self._load(snapshot)
+        if old:
+            deduplication.inherit(old._deduplication)
+            membership.inherit(old._membership)
+            self.inherit_timeouts(old, 0)
 
     def apply(self, event: Event, now: int, more_follow: bool = False) -> Effects:
         """Gives the records to store and the orders to send. A refused event raises and changes nothing.
@@ -229,6 +244,11 @@ class Scheduler:
         """Whether the end of a job or claim has yet to reach some tasks, and so a `Tick` is due."""
         return self.dependencies.is_passing_on or bool(self.claims.expired_tasks.unfinished)
 
+    @property
+    def is_moving_bookings(self) -> bool:
+        """Whether bookings have yet to move off a worker that has gone, and so a `Tick` is due."""
+        return self._membership.is_moving_bookings
+
     def next_tick(self) -> int | None:
         """Returns when a `Tick` is next needed if no other event comes first, or None."""
         due = min(
@@ -238,7 +258,7 @@ class Scheduler:
             self._keepalives.next_due,
             self.decision_due,
         )
-        if self.is_passing_on:
+        if self.is_passing_on or self.is_moving_bookings:
             due = min(due, self.context.now)
         if self.runs.pauses.held:
             due = min(due, self.pause_requests.next_due)
@@ -309,6 +329,7 @@ class Scheduler:
                 self._keepalives.extend_timeouts(event.stalled_ms, event.outage)
                 self.claims.expired_tasks.continue_failing()
                 self.dependencies.continue_passing_on()
+                self._membership.move_some_bookings()
                 if event.frozen_ms:
                     self.tasks.extend_timeouts(event.frozen_ms)
             case events.Identified():
@@ -382,6 +403,8 @@ class Scheduler:
         self.prepare_placement.load()
         self._membership.load()
         for booking, inner in self.fleet.pools.open.items():
+            if self.claims.live[booking].state in LIVE_CLAIM:
+                self.tasks.join_ordinary_queue(self.claims.live[booking])
             for run in inner.runs.values():
                 self.runs.deadlines.follow_claim(run, self.claims.live[booking].end)
         for worker in (*self.fleet.workers.values(), self.fleet.pools):
@@ -412,14 +435,16 @@ class Scheduler:
                 self.commands.cancel_unasked(target, "job.cancel", f"{name} was stopped with --cancel-jobs")
 
 
-def _with_lifted_caps(policy: Policy, snapshot: Snapshot) -> Policy:
+def _with_lifted_caps(policy: Policy, snapshot: Snapshot, old: Scheduler | None) -> Policy:
     """Gives every worker ample places for the kinds whose `max_per_worker` has left the settings.
 
     A job that was submitted under such a limit still asks for a place, and would otherwise wait for ever.
     """
-    shapes = (one.spec.shape for job in snapshot.jobs for one in job.task_ranges[:1])
-    asked = {name for shape in shapes for name, _ in shape.amounts if name.startswith(KIND)}
-    lifted = sorted(asked - {name for name, _ in policy.kind_caps})
+    task_ranges = old.runs.by_range if old else (one for job in snapshot.jobs for one in job.task_ranges[:1])
+    asked = {name for one in task_ranges for name, _ in one.spec.shape.amounts}
+    if old:
+        asked.update(name for name, amount in old.tasks.backlog_amounts.items() if amount)
+    lifted = sorted(name for name in asked - dict(policy.kind_caps).keys() if name.startswith(KIND))
     return replace(policy, kind_caps=policy.kind_caps + tuple((name, 1_000_000) for name in lifted))
 
 

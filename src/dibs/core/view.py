@@ -6,6 +6,7 @@ until the next event, so ask again after an `await`.
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 
 from dibs.core.autoscale import allocations, sizing
 from dibs.core.autoscale.allocations import AllocationReview, updated_allocation
@@ -142,6 +143,11 @@ class SchedulerView:
         """Whether the end of a job or claim has yet to reach some of the tasks that waited for it."""
         return self._core.is_passing_on
 
+    @property
+    def is_moving_bookings(self) -> bool:
+        """Whether bookings have yet to move off a worker that has gone. Each `Tick` moves some."""
+        return self._core.is_moving_bookings
+
     def recalling(self, jobs: Iterable[int]) -> bool:
         """Whether a worker has yet to give back a prefetched task of these jobs."""
         return self._core.prefetch.recalling(jobs)
@@ -244,21 +250,22 @@ class SchedulerView:
     def worker_of(self, claim: Claim) -> Worker:
         return self._core.claims.worker_of(claim)
 
-    def jobs_meant_for(self, claim: int) -> list[int]:
-        """Lists the jobs that were submitted to the claim and have not ended."""
-        return list(dict.fromkeys(task_range.job for task_range in self._core.tasks.in_claim(claim)))
+    def jobs_meant_for(self, claim: int) -> Iterator[int]:
+        """Yields the jobs that were submitted to the claim and have not ended by now, oldest first."""
+        return (job for job, _ in groupby(sorted(self._core.tasks.by_claim.jobs(claim))))
 
     def jobs_left_out(self, resized: Claim) -> list[int]:
         """Lists the jobs in a booking that would not fit in it, if it had this worker and grant."""
         claims = self._core.claims
         smaller = claims.worker_of(resized).part(resized.grant)
-        return jobs_left_out(smaller, claims.open.get(resized.id), self._core.tasks.in_claim(resized.id))
+        return jobs_left_out(smaller, claims.open.get(resized.id), resized.id, self._core.tasks.by_claim)
 
     def jobs_delayed_past(self, booking: Claim) -> list[int]:
         """Lists the jobs in a booking that `--at` delays until this end of it, or longer."""
-        submitted = self._core.tasks.in_claim(booking.id) if booking.id in self.claims else ()
-        late = (one.job for one in submitted if (one.spec.start_at or 0) >= booking.end)
-        return list(dict.fromkeys(late))
+        if booking.id not in self.claims:
+            return []
+        index = self._core.tasks.by_claim
+        return sorted(index.jobs(booking.id, lambda spec: (spec.start_at or 0) >= booking.end))
 
     def name_holders(self, ids: list[int]) -> str:
         """Names jobs and claims for a message, as in `job 3 and booking 5`."""

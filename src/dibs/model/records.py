@@ -403,6 +403,8 @@ class WorkerInfo(Struct, frozen=True):
     """Whether the worker can pause attempts that have no GPUs. A worker of 0.1.0 cannot."""
     pauses_gpus: bool = False
     """Whether it can also move the memory of an attempt's GPUs to RAM and back."""
+    removed: bool = False
+    """Whether the worker was removed, and stays only until its bookings have moved. The server sets this."""
 
     @property
     def drain_note(self) -> str:

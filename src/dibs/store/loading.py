@@ -25,12 +25,12 @@ _PLAIN_RANGE = """stop = 1 AND state = 'queued' AND held + attempts + failures +
     AND unmet IS NULL AND verdict IS NULL AND identity IS NULL AND source_job IS NULL"""
 
 
-def snapshot(database: Database, specs: rows.SpecTable, queries: Queries) -> Snapshot:
+def snapshot(database: Database, specs: rows.SpecTable, queries: Queries, with_jobs: bool) -> Snapshot:
     execute = database.execute
     attempts = execute(f"SELECT {rows.ATTEMPT} FROM attempts INDEXED BY live_attempts {_LIVE}").fetchall()
     default = execute("SELECT quota FROM default_quota").fetchone()
     return Snapshot(
-        jobs := _jobs(database, specs, queries),
+        jobs := _jobs(database, specs, queries) if with_jobs else [],
         list(map(rows.to_attempt, attempts)),
         [
             replace(json.decode(worker, type=WorkerInfo), incarnation=incarnation)

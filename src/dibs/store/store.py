@@ -213,6 +213,6 @@ class Store:
         execute("DELETE FROM notices WHERE owner = ?", (user,))
         return [notice for (notice,) in found]
 
-    def load(self) -> Snapshot:
+    def load(self, with_jobs: bool = True) -> Snapshot:
         with self._database.errors(f"cannot read the store {self._database.name}"):
-            return loading.snapshot(self._database, self._specs, self.queries)
+            return loading.snapshot(self._database, self._specs, self.queries, with_jobs)

@@ -33,7 +33,7 @@ def test_the_jobs_of_cancelled_bookings_fail_a_few_in_each_event(site):
     assert site.book("next", "1h", "1h", cpu=2)
     tick_until_done(site)
     assert {site.reason(name) for name in NAMES} == {Reason.EXPIRED}
-    assert not (site.core.tasks.members or site.core.tasks.claim_queues)
+    assert not (site.core.tasks.by_claim or site.core.tasks.claim_queues)
 
 
 def test_no_job_starts_in_a_lease_that_has_ended(site):
@@ -74,11 +74,20 @@ def test_a_new_scheduler_fails_the_rest(site):
     assert {site.reason(name) for name in NAMES} == {Reason.EXPIRED}
 
 
-def test_the_jobs_of_an_open_pool_booking_fail_at_once_because_they_could_start_anywhere():
+@pytest.mark.parametrize("restart", [False, True])
+def test_no_job_starts_in_a_pool_booking_that_has_ended_though_a_worker_is_free(restart):
     site = FakeSite(pools=(("licence", 1),))
-    site.worker(cpu=4)
+    site.worker(cpu=1)
     site.book("booking", "0s", "1h", alone=True, resource={"licence": 1})
-    for name in NAMES:
-        site.submit(name, inside="booking", resource={"licence": 1})
+    site.submit("j0", inside="booking", resource={"licence": 1}, grace="30s")
+    for name in NAMES[1:]:
+        site.submit(name, inside="booking")
     site.release("booking")
-    assert site.told_to_stop() == {"j0"} and {site.reason(name) for name in NAMES[1:]} == {Reason.EXPIRED}
+    assert site.told_to_stop() == {"j0"} and site.state("j9") is State.QUEUED
+    if restart:
+        jobs, machine = list(site.core.tasks.jobs.values()), site.core.fleet.workers["w"].machine
+        snapshot = Snapshot(jobs, list(site.live.values()), [machine], claims=list(site.claims.values()))
+        site.core = Scheduler(site.now, site.policy, site.bound, snapshot)
+    site.worker("idle", cpu=8)
+    tick_until_done(site)
+    assert {site.reason(name) for name in NAMES[1:]} == {Reason.EXPIRED} and site.started == ["j0"]

@@ -56,6 +56,21 @@ def test_a_pool_is_never_promised_beyond_its_size_across_workers(site):
     assert site.check("2h30m", "1h", resource={"scratch": "10T"}, alone=True).booking
 
 
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_job_of_a_pool_booking_has_waited_only_since_the_bookings_start(site, restart):
+    site.submit("busy", tasks=2, cpu=4, time="2h")
+    start = site.book("booking", "1h", "9h", resource=ONE, alone=True).start
+    site.submit("early", inside="booking", resource=ONE, cpu=4)
+    stored = replace(site.jobs["early"], kept=replace(site.task_range("early"), in_lane=False))
+    site.pass_time("90m")
+    if restart:
+        machines = [worker.machine for worker in site.core.fleet.workers.values()]
+        snapshot = Snapshot([stored], machines=machines, claims=[site.claims["booking"]])
+        site.core = Scheduler(site.now, site.policy, site.bound, snapshot)
+    (lane,) = site.core.queue.lanes.values()
+    assert lane.age[0] == lane.head.queued_at == start
+
+
 def test_a_range_gets_what_is_free(site):
     site.book("first", "1h", "1h", resource={"scratch": "7T"}, alone=True)
     booking = site.book("second", "1h", "1h", resource={"scratch": "1T..5T"}, alone=True)

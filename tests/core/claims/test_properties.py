@@ -21,6 +21,10 @@ from tests.support.tiers import by_tier
 
 
 class ClaimStorm(Storm):
+    def __init__(self, seed, store, **settings):
+        self.opened_at = {}
+        super().__init__(seed, store, **settings)
+
     def apply(self, event):
         effects = super().apply(event)
         for claim in effects.changes.claims.values():
@@ -166,7 +170,6 @@ def test_every_confirmed_booking_opens_on_time_and_nothing_is_overcommitted(
         monkeypatch.setattr(expired_tasks, "MOST_AT_ONCE", 1)
     store = Store(open_database(str(tmp_path / "dibs.db")))
     with store.transaction():
-        ClaimStorm.opened_at = {}
         site = storm(seed, store)
         for step in range(120):
             site.claim_step() if site.rng.random() < 0.3 else site.step()

@@ -21,4 +21,4 @@ def test_a_piece_whose_lease_has_ended_fails_as_the_earlier_pieces_did(site, bus
     site.apply(events.Submit([site.jobs["later"]], accepted=True))
     assert (later.state, later.outcome.reason) == (State.FAILED, Reason.EXPIRED)
     assert later.outcome == site.task_range("earlier").outcome
-    assert bool(site.core.tasks.members) == busy
+    assert bool(site.core.tasks.by_claim) == busy

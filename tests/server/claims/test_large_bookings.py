@@ -81,7 +81,7 @@ def test_no_commit_of_a_large_workflow_changes_more_than_a_piece(run):
         slots = (await site.book(WORKFLOW)).bookings
         assert max(sizes) == PIECE and states(site) == {"confirmed": SIZE}
         assert all(first.end == second.start for first, second in pairwise(slots))
-        assert [len(site.loop.view.jobs_meant_for(slot.id)) for slot in slots] == [1] * SIZE
+        assert [len([*site.loop.view.jobs_meant_for(slot.id)]) for slot in slots] == [1] * SIZE
         sizes.clear()
         await cancel_booking.fn(site.context, str(slots[0].id), Cancellation())
         assert max(sizes) == 2 * PIECE and not (site.loop.view.claims or site.loop.view.jobs)

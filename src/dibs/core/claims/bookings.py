@@ -177,12 +177,21 @@ class Bookings:
                 note = f"running jobs hold too much of {name} for its size, so it may open late"
                 self._claims.notify_owner(booking, note)
 
-    def move_off_lost_worker(self, worker: WorkerState) -> None:
-        """Moves the bookings of a lost worker. Those that cannot move stay, in case the worker returns."""
-        for booking in [booking for booking in worker.calendar if booking.kind is Kind.BOOKING]:
-            if not self._move(booking, f"{worker.name} is lost"):
+    def move_off(self, worker: WorkerState) -> Iterator[None]:
+        """Moves the bookings of a worker that is lost or removed, soonest first, and yields after each.
+
+        One that cannot move ends if the worker was removed, and otherwise stays in case the worker returns.
+        """
+        for listed in list(worker.calendar):
+            booking = self._claims.live.get(listed.id)
+            if not booking or booking.worker != worker.name:
+                continue
+            if worker.machine.removed:
+                self._give_up(booking, f"{worker.name} was removed")
+            elif booking.kind is Kind.BOOKING and not self._move(booking, f"{worker.name} is lost"):
                 note = f"{worker.name} is lost and no other worker has capacity, so it waits for one"
                 self._claims.notify_owner(booking, note)
+            yield
 
     def avoid_closed_gpus(self) -> None:
         """Moves the bookings whose GPUs their owners cannot have, and tells the owners of claims that stay.
@@ -213,11 +222,6 @@ class Bookings:
         for booking in worker.calendar:
             if (booking.note or "").startswith(f"{worker.name} is lost and"):
                 self._claims.notify_owner(booking, f"{worker.name} is back")
-
-    def clear(self, worker: WorkerState) -> None:
-        """Moves or ends every booking of a worker that is being removed."""
-        for booking in list(worker.calendar):
-            self._give_up(booking, f"{worker.name} was removed")
 
     def _give_up(self, booking: Claim, cause: str) -> None:
         if booking.kind is Kind.DOWNTIME or not self._move(booking, cause):

@@ -5,7 +5,7 @@ there. The rest cannot start meanwhile, because tasks start only in a claim that
 stored: a new scheduler finds the rest as the live tasks whose claim it does not have.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 
 from dibs.core.events import EventContext
 from dibs.core.jobs.attempts import Attempts
@@ -13,7 +13,6 @@ from dibs.core.jobs.retry_policy import expiry
 from dibs.core.jobs.tasks import Tasks
 from dibs.model.records import Claim, Outcome, TaskRange
 from dibs.model.states import Reason, State
-from dibs.model.text.timestamps import NEVER
 
 MOST_AT_ONCE = 1000
 
@@ -22,26 +21,20 @@ class ExpiredTasks:
     """Tracks the ended claims that still have tasks to fail."""
 
     def __init__(
-        self,
-        context: EventContext,
-        tasks: Tasks,
-        runs: Attempts,
-        live: Mapping[int, Claim],
-        pool_bookings: Container[int],
+        self, context: EventContext, tasks: Tasks, runs: Attempts, live: Mapping[int, Claim]
     ) -> None:
         self._context = context
         self._tasks = tasks
         self._runs = runs
         self._live = live
-        self._pool_bookings = pool_bookings
         self.unfinished: dict[int, None] = {}
 
     def load(self) -> None:
-        self.unfinished = {claim: None for claim in self._tasks.members if claim not in self._live}
+        self.unfinished = {claim: None for claim in self._tasks.by_claim if claim not in self._live}
 
     def fail(self, claim: int) -> None:
         """Fails the tasks of a claim that has ended, or as many of them as one event may change."""
-        if claim not in self.unfinished and claim in self._tasks.members and not self._fail_some(claim):
+        if claim not in self.unfinished and claim in self._tasks.by_claim and not self._fail_some(claim):
             self.unfinished[claim] = None
 
     def continue_failing(self) -> None:
@@ -51,24 +44,21 @@ class ExpiredTasks:
             self.forget(claim)
 
     def forget(self, claim: int) -> None:
-        """Drops the index and the queue of a claim, if the claim has gone and all its tasks have failed."""
+        """Drops the queue of a claim, if the claim has gone and all its tasks have failed."""
         if claim not in self._live and claim not in self.unfinished:
-            self._tasks.members.pop(claim, None)
             self._tasks.claim_queues.pop(claim, None)
 
     def _fail_some(self, claim: int) -> bool:
         """Returns whether that was all of them."""
-        allowed = MOST_AT_ONCE - len(self._context.changes.task_ranges)
-        if claim in self._pool_bookings:  # Its tasks are in the ordinary queue, where any could start.
-            allowed = NEVER
-        waiting: list[TaskRange] = []
+        allowed = max(0, MOST_AT_ONCE - len(self._context.changes.task_ranges))
+        waiting, preparing = list[TaskRange](), list[TaskRange]()
         for task_range in self._tasks.in_claim(claim):
             if len(waiting) >= allowed:
                 break
-            if task_range.state is State.PREPARING:
-                self._runs.stop(self._runs.by_range[task_range], Reason.EXPIRED)
-            elif task_range.state is not State.RUNNING:
-                waiting.append(task_range)
+            if task_range.state is not State.RUNNING:
+                (preparing if task_range.state is State.PREPARING else waiting).append(task_range)
+        for task_range in preparing:
+            self._runs.stop(self._runs.by_range[task_range], Reason.EXPIRED)
         self._tasks.leave_lanes(waiting)
         outcome = Outcome(self._context.now, Reason.EXPIRED, detail=expiry(claim))
         for task_range in waiting:

@@ -8,6 +8,7 @@ claims. To the tasks inside it, an open claim is a small worker with a queue of 
 those tasks are stopped, and its capacity is free only once they have gone.
 """
 
+from collections import defaultdict
 from heapq import heappop, heappush
 
 from msgspec.structs import replace
@@ -69,7 +70,7 @@ class Claims:
         self._guarantees = guarantees
         self.live: dict[int, Claim] = {}
         """The claims that have not ended, or that still hold capacity."""
-        self.expired_tasks = ExpiredTasks(context, tasks, runs, self.live, fleet.pools.open)
+        self.expired_tasks = ExpiredTasks(context, tasks, runs, self.live)
         self.open: dict[int, WorkerState] = {}
         """Maps each open claim to its inside, as a worker."""
         self.waiting: dict[int, TaskRange] = {}
@@ -162,9 +163,9 @@ class Claims:
 
     def named(self, ids: list[int]) -> str:
         """Describes some ids of jobs and claims for a message, such as `job 3, booking 5`."""
-        groups: dict[str, list[int]] = {}
+        groups, live = defaultdict[str, list[int]](list), self.live
         for one in filter(None, dict.fromkeys(ids)):
-            groups.setdefault(self.live[one].kind if one in self.live else "job", []).append(one)
+            groups[live[one].kind if one in live else "job"].append(one)
         names = [listed(kind, its) for kind, its in groups.items()]
         return ", ".join(names + ["the end of an allocation"] * (CLOSING in ids)) or "nothing"
 
@@ -254,7 +255,8 @@ class Claims:
         self._fleet.claim(parent_claim)
         if worker is self._fleet.pools:
             self._fleet.pools.open[claim.id] = self.open[claim.id]
-            self._tasks.join_ordinary_queue(claim.id)
+            if not loading:
+                self._tasks.join_ordinary_queue(claim)
         if claim.counts:
             self._shares.hold(parent_claim, loading)
         if (claim.yields or self._fleet.pools.beyond_quota_at) and not loading:
@@ -290,7 +292,7 @@ class Claims:
             if task_range.state in ENDED
         )
         for claim in filter(None, map(self.live.get, dict.fromkeys(filter(None, ended)))):
-            if claim.step and not (claim.held_for or any(self._tasks.in_claim(claim.id))):
+            if claim.step and not (claim.held_for or claim.id in self._tasks.by_claim):
                 claim.note = "its job ended" if claim.kind is Kind.LEASE else "its step ended"
                 self.end(claim, ClaimState.RELEASED)
         changed = self._context.changes.claims.values()
@@ -322,6 +324,7 @@ class Claims:
             self._context.audit(f"{claim.kind}.{_ENDED_BY_DIBS[state]}", claim.id, claim.user, claim.note)
         claim.state, claim.ended_at = state, self._context.now
         self.touch(claim)
+        self._tasks.leave_ordinary_queue(claim.id)
         self._clean_up(claim)
 
     def _clean_up(self, claim: Claim) -> None:

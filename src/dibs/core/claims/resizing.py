@@ -1,13 +1,12 @@
 """Fits new needs to a booking that exists already, so that its GPUs and its jobs are disturbed least."""
 
-from collections.abc import Iterable
-
 from msgspec.structs import replace
 
+from dibs.core.claims.job_index import JobsByClaim
 from dibs.core.workers.capacity import Capacity, lacking, with_freed
 from dibs.core.workers.gpu_access import Consider
 from dibs.core.workers.worker import WorkerState
-from dibs.model.records import Claim, TaskRange
+from dibs.model.records import Claim
 from dibs.model.resources import Amounts, Shape, device_ids
 from dibs.model.text.units import WHOLE
 
@@ -36,11 +35,11 @@ def refit(
 
 
 def jobs_left_out(
-    smaller: WorkerState, inner: WorkerState | None, submitted: Iterable[TaskRange]
+    smaller: WorkerState, inner: WorkerState | None, booking: int, index: JobsByClaim
 ) -> list[int]:
     """Lists the jobs that run in a booking or wait for it, and would not fit if its inside were `smaller`."""
     taken = {run: inner.taken_by(run) for run in inner.runs.values()} if inner else {}
     short = set(lacking(smaller.total, tuple(with_freed({}, taken.values()).items())))
     jobs = [run.task_range.job for run, grant in taken.items() if short.intersection(dict(grant))]
-    jobs += [one.job for one in submitted if smaller.could_hold(one.spec.shape) is None]
+    jobs += sorted(index.jobs(booking, lambda spec: smaller.could_hold(spec.shape) is None))
     return list(dict.fromkeys(jobs))

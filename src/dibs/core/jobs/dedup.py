@@ -56,6 +56,9 @@ class Deduplication:
             if task_range.source not in led:
                 self._leaderless.append(task_range)
 
+    def inherit(self, old: "Deduplication") -> None:
+        self._groups, self._keys, self._leaderless = old._groups, old._keys, old._leaderless
+
     def _add_to_group(self, task_range: TaskRange, key: Key) -> dict[TaskRange, None]:
         self._keys[task_range] = key
         (group := self._groups.setdefault(key, {}))[task_range] = None

@@ -7,17 +7,18 @@ state passes through here, which keeps the queue, the counts and the timers corr
 
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict, deque
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from heapq import heapify, heappop, heappush
 from operator import attrgetter
 
 from msgspec.structs import replace
 
+from dibs.core.claims.job_index import JobsByClaim
 from dibs.core.due_times import DueTimes
 from dibs.core.events import EventContext, Target
 from dibs.core.queue.queue import Lane, Queue
 from dibs.core.workers.capacity import Capacity
-from dibs.model.records import JobRecord, Outcome, SchedulingSpec, TaskRange
+from dibs.model.records import Claim, JobRecord, Outcome, SchedulingSpec, TaskRange
 from dibs.model.states import ENDED, Reason, State
 from dibs.model.text.timestamps import NEVER, next_firing
 from dibs.model.text.units import MINUTE, format_duration
@@ -32,10 +33,10 @@ LONGEST_BACK_OFF_MS = MINUTE
 class Tasks:
     """Holds the live jobs with their task ranges, and the timers of those ranges."""
 
-    def __init__(self, context: EventContext, queue: Queue, pool_bookings: Container[int]) -> None:
-        """`pool_bookings` has the ids of the open bookings whose tasks are in the ordinary queue."""
+    def __init__(self, context: EventContext, queue: Queue) -> None:
         self._context = context
-        self._pool_bookings = pool_bookings
+        self._pool_bookings = set[int]()
+        """The active pool bookings, whose tasks are in the ordinary queue."""
         self._queue = queue
         self.jobs: dict[int, JobRecord] = {}
         self.backlog = 0
@@ -46,8 +47,7 @@ class Tasks:
         self.unidentified: dict[TaskRange, None] = {}
         """The tasks that wait only to learn whether an identical task has run."""
         self.claim_queues: dict[int, Queue] = {}
-        self.members: dict[int, dict[int, None]] = {}
-        """Maps each claim to the jobs that have had tasks submitted to it."""
+        self.by_claim = JobsByClaim()
         self.cancel_causes: dict[TaskRange, str] = {}
         """Why each task is being cancelled. A cause is stored only once its task has ended."""
         self._timers: list[tuple[int, TaskRange]] = []
@@ -68,35 +68,47 @@ class Tasks:
             spec.claim, Queue(self._context)
         )
 
-    def join_ordinary_queue(self, claim: int) -> None:
-        """Moves the tasks of a pool booking that has just opened. Their wait for a worker begins now."""
-        if queue := self.claim_queues.pop(claim, None):
-            for task_range in [one for lane in queue.lanes.values() for one in lane]:
-                queue.remove(task_range)
-                task_range.queued_at = self._context.now
-                self._queue.add(task_range)
-                self.touch(task_range)
+    def join_ordinary_queue(self, booking: Claim) -> None:
+        """Moves the tasks of an open pool booking, whose wait for a worker counts from the booking's start.
 
-    def _index_by_claim(self, task_range: TaskRange) -> None:
-        if task_range.spec.claim is not None:
-            self.members.setdefault(task_range.spec.claim, {})[task_range.job] = None
+        That time is not stored with each task, because a new scheduler sets it again in the same way.
+        """
+        self._pool_bookings.add(booking.id)
+        if queue := self.claim_queues.pop(booking.id, None):
+            start = booking.start
+            for lane in list(queue.lanes.values()):
+                for task_range in filter(lane.holds, lane.heap):
+                    if task_range.queued_at < start:
+                        task_range.queued_at = start
+                queue.transfer(lane, self._queue)
+
+    def leave_ordinary_queue(self, booking: int) -> None:
+        """Takes back the tasks of a pool booking that has ended, so that none of them can start."""
+        self._pool_bookings.discard(booking)
+        for lane in list(self._queue.by_claim.get(booking, ())):
+            self._queue.transfer(lane, self.queue_of(lane.spec))
+
+    def change_queue(self, queue: Queue) -> None:
+        """Moves the queued tasks to the queue of a new scheduler, which queues the waiting leases itself."""
+        unprepared = Queue(self._context)
+        for old, new in ((self._queue, queue), (self.unprepared, unprepared)):
+            for lane in [lane for lane in old.lanes.values() if not lane.spec.lease]:
+                old.transfer(lane, new)
+        self._queue, self.unprepared = queue, unprepared
 
     def in_claim(self, claim: int) -> Iterator[TaskRange]:
-        """Yields the live task ranges that were submitted to a lease or booking."""
-        members = self.members.get(claim, {})
-        for job in list(members):
-            if job in self.jobs:
-                yield from [
-                    task_range for task_range in self.jobs[job].task_ranges if task_range.spec.claim == claim
-                ]
-            else:
-                del members[job]
+        """Yields the live task ranges that were submitted to a claim. No task may change meanwhile."""
+        seen = set[int]()
+        for job in self.by_claim.jobs(claim):
+            if job not in seen:
+                seen.add(job)
+                yield from (one for one in self.jobs[job].task_ranges if one.spec.claim == claim)
 
     def load(self, job: JobRecord) -> None:
         self.jobs[job.id] = job
         for task_range in job.task_ranges:
             if task_range.spec.claim is not None:
-                self._index_by_claim(task_range)
+                self.by_claim.count(job.id, task_range.spec, task_range.size)
             if task_range.spec.executor and task_range.state is State.RUNNING:
                 self._running_calls[task_range.spec.executor] += 1
             if task_range.state in _BACKLOG:
@@ -118,7 +130,7 @@ class Tasks:
         task_range.failures = task_range.losses = 0
         task_range.identity = task_range.source = None
         task_range.held = False
-        self._index_by_claim(task_range)
+        self.by_claim.count(job.id, task_range.spec, task_range.size)
         job.insert(bisect_left(job.task_ranges, task_range.end, key=_end), task_range)
         self.move(task_range, State.WAITING)
 
@@ -128,6 +140,7 @@ class Tasks:
         job.insert(len(job.task_ranges), task_range)
         job.waiting += 1
         self._count_backlog(spec, 1)
+        self.by_claim.count(job.id, spec, 1)
         return task_range
 
     def find(self, target: Target) -> list[TaskRange]:
@@ -235,6 +248,10 @@ class Tasks:
         if backlog := sum(one.end - one.first for one in task_ranges if one.state in _BACKLOG):
             self._count_backlog(first.spec, -backlog)
             self._count_backlog(spec, backlog)
+        if first.spec.claim is not None or spec.claim is not None:
+            tasks = sum(one.end - one.first for one in task_ranges)
+            self.by_claim.count(first.job, spec, tasks)
+            self.by_claim.count(first.job, first.spec, -tasks)
         changes.jobs[first.job] = self.jobs[first.job]
         for task_range in task_ranges:
             task_range.spec = spec
@@ -245,7 +262,6 @@ class Tasks:
             changes.task_ranges.update(((one.job, one.end), one) for one in task_ranges)
         else:
             changes.amended += task_ranges
-        self._index_by_claim(first)
         if in_lane:
             queue = self.queue_of(spec)
             for task_range in in_lane:
@@ -267,6 +283,8 @@ class Tasks:
         task_range.outcome, task_range.wake_at = outcome, None
         if task_range.spec.end_by:
             self._too_late.set(task_range, NEVER)
+        if task_range.spec.claim is not None:
+            self.by_claim.count(task_range.job, task_range.spec, -task_range.size)
         job = self.jobs[task_range.job]
         live = job.task_ranges
         last = len(live) == 1

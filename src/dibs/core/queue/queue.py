@@ -219,6 +219,14 @@ class Queue:
         lane.task_ranges -= len(task_ranges)
         self._tidy(lane)
 
+    def transfer(self, lane: Lane, other: "Queue") -> None:
+        """Moves all of a lane's task ranges, without visiting them, to a queue that has no such lane."""
+        new = other._open(lane.spec)
+        new.heap, new.task_ranges, new.tasks = lane.heap, lane.task_ranges, lane.tasks
+        lane.heap, lane.task_ranges, lane.tasks = [], 0, 0
+        self._reposition(lane)
+        other._reposition(new)
+
     def _tidy(self, lane: Lane) -> None:
         """Gives a lane its new first task and its new place, after task ranges were removed from it."""
         self.changed_users[lane.spec.user] = None

@@ -3,7 +3,13 @@
 The attempts of a lost worker end as lost, its leases end, and its bookings move if they can. Removing a
 worker has the same effects, but uses none of its tasks' `lost_retries`. A job with `--each-worker` gets one
 task for each worker that could run it, and such a service gains a task whenever a worker joins.
+
+Each booking that moves needs a search, so one event moves only a few, and each `Tick` goes on from there. A
+removed worker is therefore stored as lost and `removed` until its last booking has gone.
 """
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -20,6 +26,8 @@ from dibs.model.providers import Allocation
 from dibs.model.records import JobRecord, Outcome, SchedulingSpec, TaskRange
 from dibs.model.states import Reason, State
 from dibs.model.text.escaping import plural
+
+MOST_MOVES_AT_ONCE = 10
 
 
 class Membership:
@@ -47,9 +55,43 @@ class Membership:
         self._spread: dict[int, None] = {}
         """The jobs that have a task for each worker. Some may have ended."""
         self._lost: dict[WorkerState, None] = {}
+        self._moves: dict[WorkerState, Iterator[None]] = {}
+        """The rest of `Bookings.move_off` for each lost worker."""
+        self._awaited = set[WorkerState]()
+        """The workers that have neither joined nor gone since loading. No booking can move to those yet."""
 
     def load(self) -> None:
         self._lost = {worker: None for worker in self._fleet.workers.values() if worker.lost}
+        self._awaited = set(self._fleet.workers.values()).difference(self._lost)
+        if not self._awaited:
+            self._moves = {one: self._bookings.move_off(one) for one in self._lost if _has_to_move(one)}
+
+    def inherit(self, old: "Membership") -> None:
+        for job in old._spread_jobs():
+            self.watch(job)
+
+    @property
+    def is_moving_bookings(self) -> bool:
+        return bool(self._moves)
+
+    def move_some_bookings(self) -> None:
+        """Goes on moving the bookings of lost workers, and forgets each removed worker that has none left."""
+        left = MOST_MOVES_AT_ONCE
+        for worker, moves in list(self._moves.items()):
+            if not (left := left - sum(1 for _ in islice(moves, left))):
+                return
+            del self._moves[worker]
+            if worker.machine.removed and any(booking.id for booking in worker.calendar):
+                self._moves[worker] = self._bookings.move_off(worker)  # It was booked again meanwhile.
+            elif worker.machine.removed:
+                self._forget(worker)
+
+    def _move_bookings_off(self, workers: Iterable[WorkerState]) -> None:
+        """Begins at once unless moves are under way, so that a thousand joins do not each make searches."""
+        under_way = self.is_moving_bookings
+        self._moves.update((one, self._bookings.move_off(one)) for one in workers if _has_to_move(one))
+        if not under_way:
+            self.move_some_bookings()
 
     def watch(self, job: JobRecord) -> None:
         if (task_ranges := job.task_ranges) and task_ranges[0].spec.each_worker:
@@ -86,11 +128,12 @@ class Membership:
             known.set_allocation(self._fleet.allocations.get(known.name))
         if was_lost:
             self._lost.pop(worker, None)
+            self._moves.pop(worker, None)
             self._bookings.notify_worker_back(worker)
         if worker.allocation and worker.allocation.returning:
             self.drain(worker, True)
-        for lost in self._lost:
-            self._bookings.move_off_lost_worker(lost)
+        self._awaited.discard(worker)
+        self._move_bookings_off(one for one in self._lost if not (self._awaited and one.machine.removed))
         for job in newly_eligible:
             if job.task_ranges and _suits(job, worker):
                 self._add_task_for(job, worker)
@@ -120,21 +163,33 @@ class Membership:
             )
         self._empty(worker, f"its worker, {worker.name}, was lost", charged=True)
         worker.machine = self._context.changes.machines[worker.name] = replace(worker.machine, lost=True)
-        self._lost[worker] = None
-        self._bookings.move_off_lost_worker(worker)
+        self._vacate(worker)
+
+    def _vacate(self, worker: WorkerState) -> None:
+        """Moves a worker's bookings, and also those whose moves have waited only for news of this worker."""
+        self._lost[worker], was_last = None, self._awaited == {worker}
+        self._awaited.discard(worker)
+        self._move_bookings_off(self._lost if was_last else [worker])
 
     def remove(self, worker: WorkerState) -> None:
         self._empty(worker, f"its worker, {worker.name}, was removed", charged=False)
         if allocation := worker.allocation:
             self.allocate(worker.name, replace(allocation, returning=True))
             worker.set_allocation(None)
-        self._bookings.clear(worker)
         for job, task_range in self._tied_to(worker):
             if len(job.task_ranges) == 1:  # The service waits for the next worker.
                 self._tasks.amend(task_range, _tied(task_range.spec, None))
             else:
                 self._tasks.finish(task_range, State.CANCELLED, Outcome(self._context.now))
+        worker.machine = replace(worker.machine, lost=True, removed=True)
+        self._context.changes.machines[worker.name] = worker.machine
+        self._vacate(worker)
+        if worker in self._lost and not worker.calendar:
+            self._forget(worker)
+
+    def _forget(self, worker: WorkerState) -> None:
         self._lost.pop(worker, None)
+        self._moves.pop(worker, None)
         self._fleet.remove(worker)
         self._shares.site_resized()
         self._context.changes.machines[worker.name] = None
@@ -177,6 +232,10 @@ class Membership:
             worker.machine, drained=drained, drained_by=by, drain_reason=reason
         )
         self._fleet.review(worker)
+
+
+def _has_to_move(lost: WorkerState) -> bool:
+    return bool(lost.calendar) or lost.machine.removed
 
 
 def _tied(spec: SchedulingSpec, worker: str | None) -> SchedulingSpec:

@@ -70,6 +70,7 @@ class Reports:
         machine = replace(
             machine,
             lost=False,
+            removed=False,
             drained=old.drained,
             drained_by=old.drained_by,
             drain_reason=old.drain_reason,

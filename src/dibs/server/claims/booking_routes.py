@@ -1,7 +1,7 @@
 """The routes that check, make, list and change bookings and downtime."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from typing import Annotated
 
 from litestar import get, patch, post
@@ -31,7 +31,6 @@ from dibs.server.claims.schemas import (
     Extension,
     When,
 )
-from dibs.server.engine.pacing import paced
 from dibs.server.engine.watchers import TIMELINE
 from dibs.server.files.submitted_trees import read_trees
 from dibs.server.jobs.bulk import large_changes
@@ -57,8 +56,8 @@ def _own_booking(context: RequestContext, id: str) -> Claim:
     return booking
 
 
-async def _views(context: RequestContext, bookings: Iterable[Claim]) -> list[BookingView]:
-    return [views.bookings(context, [booking])[0] async for booking in paced(bookings)]
+async def _view(context: RequestContext, id: str) -> BookingView:
+    return (await views.bookings(context, [_booking(context, id)]))[0]
 
 
 async def _check(
@@ -82,13 +81,15 @@ async def _prepare(context: RequestContext, spec: BookingSpec) -> tuple[dict[str
     return validated_jobs, peers
 
 
-def _multi_site_response(
+async def _multi_site_response(
     context: RequestContext,
     multi_site: MultiSiteBooking,
     warnings: list[str],
     jobs: dict[str, int] | None = None,
 ) -> Booked:
-    bookings = views.bookings(context, [_booking(context, str(part.claim)) for part in multi_site.parts])
+    bookings = await views.bookings(
+        context, [_booking(context, str(part.claim)) for part in multi_site.parts]
+    )
     if not multi_site.decided:
         warnings = [
             f"{multi_site.silent} has yet to confirm it, and it is undone unless that happens",
@@ -101,7 +102,9 @@ def _multi_site_response(
 
 async def _book(context: RequestContext, verb: str, when: When, search: Callable[[Plan], Search]) -> Booked:
     plan, warnings, jobs = await paced_planning.commit(context, verb, when, search)
-    bookings = await _views(context, (_booking(context, str(booking.id)) for booking in plan.bookings))
+    bookings = await views.bookings(
+        context, (_booking(context, str(booking.id)) for booking in plan.bookings)
+    )
     return Booked(
         bookings, list(map(str, plan.displaced)), warnings, {step: str(job) for step, job in jobs.items()}
     )
@@ -167,7 +170,9 @@ async def add(context: RequestContext, data: BookingSpec) -> Booked:
     )
     try:
         if planner.peers_needed(context, data, validated_jobs):
-            return _multi_site_response(context, *await booking_requests.add(context, data, validated_jobs))
+            return await _multi_site_response(
+                context, *await booking_requests.add(context, data, validated_jobs)
+            )
         return await _book(context, "add", data, lambda plan: plan.new(data, validated_jobs))
     finally:
         context.leader.files.unpin(digests)
@@ -186,13 +191,13 @@ async def list_bookings(
     """
     claims = sorted(context.commit_loop.store.queries.claims(live=not ended), key=lambda claim: claim.start)
     wanted = (claim for claim in claims if user in (None, claim.user) and series in (None, claim.series))
-    return await _views(context, (claim for claim in wanted if claim.kind is not Kind.LEASE))
+    return await views.bookings(context, (claim for claim in wanted if claim.kind is not Kind.LEASE))
 
 
 @get("/bookings/{id:str}")
 async def show_booking(context: RequestContext, id: str) -> BookingView:
     """Get a booking."""
-    return views.bookings(context, [_booking(context, id)])[0]
+    return await _view(context, id)
 
 
 @post("/bookings/{id:str}/move", status_code=200)
@@ -202,7 +207,7 @@ async def move(context: RequestContext, id: str, data: When) -> Booked:
     If the new slot is not available, the booking keeps its old one.
     """
     if (booking := _own_booking(context, id)).joint:
-        return _multi_site_response(context, *await booking_requests.move(context, booking, data))
+        return await _multi_site_response(context, *await booking_requests.move(context, booking, data))
     return await _book(context, "move", data, lambda plan: plan.move(_own_booking(context, id)))
 
 
@@ -218,7 +223,7 @@ def _when(change: BookingChange) -> When:
 
 async def _change(context: RequestContext, id: str, change: BookingChange, verb: str) -> Booked:
     if (booking := _own_booking(context, id)).joint:
-        return _multi_site_response(
+        return await _multi_site_response(
             context, *await booking_requests.change_edges(context, booking, change, verb)
         )
     return await _book(
@@ -283,7 +288,7 @@ async def cancel_booking(context: RequestContext, id: str, data: Cancellation) -
     elif await commit_loop.transact(step):
         await large_changes.finish_accepted(commit_loop)
     await large_changes.finish_passing_on(commit_loop)
-    return views.bookings(context, [_booking(context, id)])[0]
+    return await _view(context, id)
 
 
 _HANDLERS = (check, watch_booking, add, list_bookings, show_booking, move, extend, cancel_booking)

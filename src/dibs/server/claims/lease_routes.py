@@ -18,6 +18,7 @@ from dibs.server.audit.claims import end_claims
 from dibs.server.claims import views
 from dibs.server.claims.lease_requests import parse_ttl, requested_lease
 from dibs.server.claims.schemas import LeaseSpec, LeaseView, LeaseWait, NewLease, OfferView, Renewal
+from dibs.server.engine.pacing import paced
 from dibs.server.jobs.bulk import large_changes
 from dibs.server.peers.outbound import leases
 from dibs.server.process.state import RequestContext
@@ -31,14 +32,14 @@ def _own_lease(context: RequestContext, id: str) -> Claim:
     return lease
 
 
-def _view(context: RequestContext, id: str, warnings: Sequence[str] = ()) -> LeaseView:
-    view = views.lease(context, ids.claim(context.commit_loop.store, id, lease=True))
+async def _view(context: RequestContext, id: str, warnings: Sequence[str] = ()) -> LeaseView:
+    view = await views.lease(context, ids.claim(context.commit_loop.store, id, lease=True))
     return replace(view, warnings=list(warnings))
 
 
-def own_leases(context: RequestContext, ended: bool) -> list[LeaseView]:
+async def own_leases(context: RequestContext, ended: bool) -> list[LeaseView]:
     claims = context.commit_loop.store.queries.claims(live=not ended)
-    return [views.lease(context, claim) for claim in claims if claim.kind is Kind.LEASE]
+    return [await views.lease(context, claim) async for claim in paced(claims) if claim.kind is Kind.LEASE]
 
 
 @post("/offers", status_code=200)
@@ -57,7 +58,7 @@ async def take(context: RequestContext, data: NewLease) -> LeaseView:
     A lease waits only in this site's queue. To wait for peers, go on with `/leases/wait`.
     """
     lease_id, warnings = await leases.take(context, data)
-    return _view(context, str(lease_id), warnings)
+    return await _view(context, str(lease_id), warnings)
 
 
 @get("/leases")
@@ -68,13 +69,13 @@ async def list_leases(
 
     Use `all` to include those that have ended.
     """
-    return own_leases(context, ended)
+    return await own_leases(context, ended)
 
 
 @get("/leases/{id:str}")
 async def show_lease(context: RequestContext, id: str) -> LeaseView:
     """Get a lease."""
-    lease, commit_loop = _view(context, id), context.commit_loop
+    lease, commit_loop = await _view(context, id), context.commit_loop
     own = (run for run in stats_views.runs_of_claim(commit_loop.view, int(lease.id)) if not run.attempt.claim)
     lease.stats = next(iter(stats_views.describe(commit_loop, context.leader.recorder, own)), None)
     return lease
@@ -90,7 +91,7 @@ async def granted(context: RequestContext, id: str) -> Stream:
     lease = _own_lease(context, id)
 
     async def lines() -> AsyncIterator[bytes]:
-        yield _last_line(context, await _wait_in_queue(context, lease))
+        yield await _last_line(context, await _wait_in_queue(context, lease))
 
     return streams.respond(lines())
 
@@ -118,23 +119,28 @@ async def wait_at_sites(context: RequestContext, data: LeaseWait) -> Stream:
             there.cancel()
         if queued and taken.lease != queued.id:
             await commit_loop.transact(lambda: end_claims(commit_loop, context.caller.user, [queued.id]))
-        yield _last_line(context, taken)
+        yield await _last_line(context, taken)
 
     return streams.respond(lines())
+
+
+def _is_waiting(context: RequestContext, lease: Claim) -> bool:
+    live = context.commit_loop.view.claims.get(lease.id)
+    return live is not None and live.state is ClaimState.WAITING
 
 
 async def _wait_in_queue(context: RequestContext, lease: Claim) -> leases.TakenLease:
     """Renews a lease until it has stopped waiting, or the server stops."""
     commit_loop = context.commit_loop
     with commit_loop.watchers.watch([lease.id]) as watch:
-        while _view(context, str(lease.id)).state is ClaimState.WAITING and not commit_loop.watchers.closing:
+        while _is_waiting(context, lease) and not commit_loop.watchers.closing:
             if not await watch.changes(lease.ttl_ms / 3000):
                 await commit_loop.transact(lambda: commit_loop.apply(Renew(lease.id)))
     return leases.TakenLease(lease.id, [])
 
 
-def _last_line(context: RequestContext, taken: leases.TakenLease) -> bytes:
-    view = _view(context, str(taken.lease), taken.warnings)
+async def _last_line(context: RequestContext, taken: leases.TakenLease) -> bytes:
+    view = await _view(context, str(taken.lease), taken.warnings)
     return b"" if view.state is ClaimState.WAITING else json.encode(view) + b"\n" + streams.END
 
 
@@ -143,7 +149,7 @@ async def renew(context: RequestContext, id: str, data: Renewal) -> LeaseView:
     """Renew a lease for another `ttl` from now, or for as much of that time as is available."""
     lease, ttl_ms = _own_lease(context, id), None if data.ttl is None else parse_ttl(data.ttl)
     await context.commit_loop.transact(lambda: context.commit_loop.apply(Renew(lease.id, ttl_ms)))
-    return _view(context, id, await leases.await_peer(context, lease))
+    return await _view(context, id, await leases.await_peer(context, lease))
 
 
 @post("/leases/{id:str}/release", status_code=200)
@@ -154,7 +160,7 @@ async def release(context: RequestContext, id: str) -> LeaseView:
         lambda: end_claims(context.commit_loop, context.caller.user, [lease.id])
     )
     await large_changes.finish_passing_on(context.commit_loop)
-    return _view(context, id, await leases.await_peer(context, lease))
+    return await _view(context, id, await leases.await_peer(context, lease))
 
 
 routers = [

@@ -1,5 +1,6 @@
 """Describes leases and bookings for the API."""
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,7 @@ from dibs.model.resources import CPU, GPU, MEM, Amounts, amounts_to_json, device
 from dibs.model.states import ClaimState
 from dibs.model.text.timestamps import rfc3339
 from dibs.server.claims.schemas import BookingView, LeaseView, OfferView, PartView
+from dibs.server.engine.pacing import paced
 from dibs.server.jobs.views import moment
 from dibs.server.process.state import RequestContext
 
@@ -20,8 +22,12 @@ def amounts(grant: Amounts) -> dict[str, float]:
     return dict.fromkeys((CPU, MEM, GPU), 0) | amounts_to_json(grant)
 
 
+async def _jobs(context: RequestContext, claim: Claim) -> list[str]:
+    """Call this after all else of a claim has been read, because the site may change meanwhile."""
+    return [str(job) async for job in paced(context.commit_loop.view.jobs_meant_for(claim.id))]
+
+
 def _common(context: RequestContext, claim: Claim) -> dict[str, Any]:
-    jobs = map(str, context.commit_loop.view.jobs_meant_for(claim.id))
     return {
         "id": str(claim.id),
         "name": claim.name,
@@ -31,7 +37,6 @@ def _common(context: RequestContext, claim: Claim) -> dict[str, Any]:
         "priority": claim.priority,
         "granted": amounts(claim.grant),
         "devices": device_ids(claim.grant),
-        "jobs": list(jobs),
         "note": claim.note,
     }
 
@@ -43,7 +48,7 @@ def _workspace(context: RequestContext, lease: Claim) -> str | None:
     return folder and f"{folder}/{lease.id}"
 
 
-def lease(context: RequestContext, claim: Claim) -> LeaseView:
+async def lease(context: RequestContext, claim: Claim) -> LeaseView:
     view = context.commit_loop.view
     claim = view.claims.get(claim.id, claim)
     end = view.end_of(claim) if claim.state is ClaimState.ACTIVE else None
@@ -58,15 +63,19 @@ def lease(context: RequestContext, claim: Claim) -> LeaseView:
         ended_at=moment(claim.ended_at),
         workspace=_workspace(context, claim),
         reason=claim.reason,
+        jobs=await _jobs(context, claim),
     )
 
 
-def bookings(context: RequestContext, claims: list[Claim]) -> list[BookingView]:
+async def bookings(context: RequestContext, claims: Iterable[Claim]) -> list[BookingView]:
     multi_site = cache(context.commit_loop.store.peers.multi_site_booking)
-    return [_booking(context, claim, multi_site(claim.joint) if claim.joint else None) for claim in claims]
+    return [
+        await _booking(context, claim, multi_site(claim.joint) if claim.joint else None)
+        async for claim in paced(claims)
+    ]
 
 
-def _booking(context: RequestContext, claim: Claim, multi_site: MultiSiteBooking | None) -> BookingView:
+async def _booking(context: RequestContext, claim: Claim, multi_site: MultiSiteBooking | None) -> BookingView:
     ids = (
         [part.claim for part in multi_site.parts if part.claim]
         if multi_site and not multi_site.workflow
@@ -85,12 +94,14 @@ def _booking(context: RequestContext, claim: Claim, multi_site: MultiSiteBooking
         series=None if claim.series is None else str(claim.series),
         recurs=claim.recurs,
         parts=parts,
+        jobs=[],
     )
     if multi_site and claim.state is ClaimState.CANCELLED and not multi_site.closed:
         view.state = ClaimState.CANCELLING
         view.note = (
             f"{multi_site.silent or 'a peer'} has not been notified yet, and will be as soon as it answers"
         )
+    view.jobs = await _jobs(context, claim)
     return view
 
 

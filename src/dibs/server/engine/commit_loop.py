@@ -102,8 +102,9 @@ class CommitLoop:
         self._schedule_tick()
         timers.later(self.outages.pulse_ms, self._pulse)
 
-    def _load(self, settings: Settings) -> None:
-        self._scheduler = Scheduler(self.now, settings.policy, settings.bound, self.store.load())
+    def _load(self, settings: Settings, old: Scheduler | None = None) -> None:
+        snapshot = self.store.load(with_jobs=old is None)
+        self._scheduler: Scheduler = Scheduler(self.now, settings.policy, settings.bound, snapshot, old)
         self.view = SchedulerView(self._scheduler)
 
     def _begin_batch(self) -> None:
@@ -174,9 +175,13 @@ class CommitLoop:
     def use_settings(self, settings: Settings) -> None:
         """Replaces the settings, and rebuilds the scheduler if its own differ. Never call it in a step."""
         if (settings.policy, settings.bound) != (self.settings.policy, self.settings.bound):
-            old = self._scheduler
-            self._load(settings)
-            self._scheduler.inherit_timeouts(old, 0)
+            try:
+                self._load(settings, self._scheduler)
+            except StoreError:
+                raise
+            except Exception as error:  # The old scheduler may have given up its jobs already.
+                self._recover("the settings could not be applied", error)
+                raise
             self.gateway.restart(self.view.workers)
             self._tick()
         self.settings = settings

@@ -1,12 +1,15 @@
 """The routes that join, list, drain and remove workers."""
 
+from contextlib import suppress
+from functools import partial
+
 from litestar import get, post
 from msgspec.structs import asdict, replace
 
 from dibs.config.settings import check_name
-from dibs.core.events import Drain, Remove
+from dibs.core.events import Drain, Remove, Tick
 from dibs.model.access.roles import Role, Server, Token
-from dibs.model.errors import BusyError, InvalidError, NotAllowedError
+from dibs.model.errors import BusyError, InvalidError, NotAllowedError, StoreError, UnreachableError
 from dibs.model.policy import MAX_TIME
 from dibs.model.protocol.packets import mismatch
 from dibs.model.text.escaping import plural
@@ -200,7 +203,11 @@ async def remove(context: RequestContext, name: str, data: Removal) -> Count:
         context.audit("worker.remove", name, f"{plural(running, 'task')} requeued" if running else "")
         return running
 
-    return Count(await token_routes.change_tokens(context, step))
+    requeued = await token_routes.change_tokens(context, step)
+    with suppress(StoreError, UnreachableError):  # The removal is stored, and the rest follows from that.
+        while name in commit_loop.view.workers and commit_loop.view.is_moving_bookings:
+            await commit_loop.transact(partial(commit_loop.apply, Tick()))
+    return Count(requeued)
 
 
 routers = [

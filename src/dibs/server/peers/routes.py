@@ -168,7 +168,7 @@ async def gather_leases(
         return [_lease(name, one) for one in reply.leases]
 
     others = await asyncio.gather(*map(of_others, peers))
-    found = [*lease_routes.own_leases(context, ended), *chain(*others)]
+    found = [*await lease_routes.own_leases(context, ended), *chain(*others)]
     items = [one for site in dict.fromkeys(sites) for one in found if one.site == site]
     return Gathered(items, bool(failed), failed)
 

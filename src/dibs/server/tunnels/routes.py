@@ -17,6 +17,7 @@ from dibs.server.api.ids import task_id
 from dibs.server.jobs.access import record_entry, resolve_own
 from dibs.server.jobs.views import JobViews
 from dibs.server.process.state import RequestContext
+from dibs.server.stats.views import runs_of_claim
 
 _NAMED_TASKS = 5
 
@@ -67,7 +68,8 @@ def _in_lease(context: RequestContext, lease: Claim) -> Attempt | None:
             f"lease {lease.id} is at a peer, on {display_name(lease.worker or '')}, and cannot be entered",
             f"run a job in it with dibs run --lease {lease.id}",
         )
-    attempts = [one for job in view.jobs_meant_for(lease.id) for one in _running(context, Target(job))]
+    inside = (run for run in runs_of_claim(view, lease.id) if run.attempt.claim)
+    attempts = [run.attempt for run in inside if run.task_range.state is State.RUNNING]
     if not attempts and lease.user != context.caller.user:
         raise BusyError(
             f"nothing is running in lease {lease.id}", f"only {lease.user} can enter it while it is idle"

@@ -1,0 +1,92 @@
+"""The bookings of a worker that is lost or removed move a few in each event."""
+
+import pytest
+
+from dibs.core import events
+from dibs.core.scheduler import Scheduler
+from dibs.core.workers import membership
+from dibs.model.records import Snapshot
+from dibs.model.states import ClaimState, Kind
+
+NAMES = [f"b{hour}" for hour in range(1, 11)]
+
+
+@pytest.fixture
+def site(site, monkeypatch):
+    monkeypatch.setattr(membership, "MOST_MOVES_AT_ONCE", 3)
+    site.worker("old", cpu=1)
+    for name in reversed(NAMES):
+        site.book(name, f"{name[1:]}h", "1h")
+    return site
+
+
+def on(site, worker):
+    return [name for name in NAMES if site.claims[name].worker == worker]
+
+
+def tick_until_done(site):
+    while site.core.next_tick() == site.now:
+        assert len(site.apply(events.Tick()).changes.claims) <= 3
+
+
+def restart(site):
+    machines = [worker.machine for worker in site.core.fleet.workers.values()]
+    snapshot = Snapshot(machines=machines, claims=list(site.core.claims.live.values()))
+    site.core = Scheduler(site.now, site.policy, site.bound, snapshot)
+
+
+@pytest.mark.parametrize("event", [events.Lost, events.Remove])
+@pytest.mark.parametrize("restarted", [False, True])
+def test_the_soonest_move_first_and_the_rest_follow(site, event, restarted):
+    site.worker("new", cpu=1)
+    site.lose("old", event)
+    assert on(site, "new") == NAMES[:3]
+    if restarted:
+        restart(site)
+        tick_until_done(site)
+        site.worker("too small", cpu=0.5)
+        tick_until_done(site)
+        site.worker("new", cpu=1)
+    tick_until_done(site)
+    assert on(site, "new") == NAMES and all("so it was moved" in one.note for one in site.claims.values())
+    assert ("old" in site.view.workers) == (event is events.Lost)
+
+
+@pytest.mark.parametrize("other", [None, events.Lost, events.Remove])
+def test_after_a_restart_a_removal_ends_once_no_other_worker_is_awaited(site, other):
+    if other:
+        site.worker("other", cpu=0.5)
+    site.lose("old", events.Remove)
+    restart(site)
+    if other:
+        site.lose("other", other)
+    tick_until_done(site)
+    assert not ("old" in site.view.workers or site.view.claims)
+
+
+def test_a_removed_worker_goes_once_the_bookings_that_cannot_move_have_ended(site):
+    site.lose("old", events.Remove)
+    site.release("b9")
+    site.book("downtime", "1d", "1h", kind=Kind.DOWNTIME, require=["name=old"], admin=True)
+    tick_until_done(site)
+    assert [name for name in NAMES if site.claims[name].state is not ClaimState.DISPLACED] == ["b9"]
+    assert not (site.view.workers or site.view.claims)
+
+
+@pytest.mark.parametrize("event", [events.Lost, events.Remove])
+def test_a_worker_that_returns_meanwhile_keeps_the_rest(site, event):
+    site.worker("new", cpu=1)
+    site.lose("old", event)
+    site.worker("old", cpu=1)
+    tick_until_done(site)
+    assert on(site, "old") == NAMES[3:] and not site.view.workers["old"].machine.removed
+
+
+def test_workers_that_join_in_a_row_do_not_each_search(site):
+    site.lose("old")
+    tick_until_done(site)
+    for number in range(3):
+        site.worker(f"new{number}", cpu=1)
+    assert on(site, "old") == NAMES[3:]
+    tick_until_done(site)
+    assert not on(site, "old")
