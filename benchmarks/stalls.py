@@ -141,12 +141,23 @@ def _many_jobs(meter):
 
 
 def _booked_jobs(meter):
-    booking = meter.call(requests.add_booking({"at": "+1d", "for": "1h"}))["bookings"][0]["id"]
-    steps = {f"s{n}": {"command": ["echo", f"sample-{n}"], "booking": booking} for n in range(limits.STEPS)}
+    """The booking is of a site resource, so its jobs join the ordinary queue when it opens."""
+    run(DIBS, "config", "set", "site_resource.licence", "2")
+    needs = {"resource": {"licence": 1}}
+    booked = meter.call(requests.add_booking({"at": "+1d", "for": "1h", "needs": needs}))
+    booking = booked["bookings"][0]["id"]
+    step = needs | {"booking": booking}
+    steps = {f"s{n}": step | {"command": ["echo", f"sample-{n}"]} for n in range(limits.STEPS)}
     meter.measure("10,000 steps in a booking", requests.submit_workflow({"steps": steps}))
-    for _ in range(9):
+    for _ in range(99):
         meter.call(requests.submit_workflow({"steps": steps}))
-    meter.measure("book ls, of a booking with 100,000 jobs", requests.bookings())
+    meter.measure("book ls, of a booking with a million jobs", requests.bookings())
+    larger = {"needs": {"resource": {"licence": 2}}}
+    meter.measure("book resize, of that booking", requests.change_booking(booking, larger))
+    meter.measure("book move, so that it opens", requests.move_booking(booking, {"at": "now"}))
+    meter.measure(
+        "a new policy, with those jobs queued", lambda: run(DIBS, "config", "set", "policy", "easy")
+    )
     meter.measure("book cancel, of that booking", requests.cancel_booking(booking, only=True))
 
 
@@ -267,6 +278,8 @@ def _running_tasks():
 
         await_running()
         meter.measure("update, 10,000 running tasks", requests.update(job.id, {"time": "1h"}))
+        meter.measure("a new policy, beside them", lambda: run(DIBS, "config", "set", "policy", "easy"))
+        await_running()
         meter.measure("requeue, the same", requests.act("requeue", [job.id]))
         await_running()
         ids = [f"{job.id}.{index}" for index in range(1, 10_001)]
@@ -283,7 +296,9 @@ def _bookings_on_a_fleet():
         for name in names[50:70]:
             meter.call(requests.add_booking(nightly | {"needs": {"require": [f"name={name}"]}}))
         meter.measure("book check --cron, on 100 workers", requests.check_booking(nightly))
-        meter.measure("book add --cron, the same", requests.add_booking(nightly))
+        booked = meter.measure("book add --cron, the same", requests.add_booking(nightly))
+        booked_worker = booked["bookings"][0]["workers"][0]
+        meter.measure("worker rm, with those bookings", requests.remove_worker(booked_worker, False))
         for count in (500, limits.STEPS):
             steps = {f"s{n}": {"command": ["true"], "time": "1m"} for n in range(count)}
             workflow = {"asap": True, "workflow": {"steps": steps}}

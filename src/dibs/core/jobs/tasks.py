@@ -77,8 +77,8 @@ class Tasks:
         if queue := self.claim_queues.pop(booking.id, None):
             start = booking.start
             for lane in list(queue.lanes.values()):
-                for task_range in filter(lane.holds, lane.heap):
-                    if task_range.queued_at < start:
+                for task_range in lane.heap:  # A call of `Lane.holds` for each would take most of the time.
+                    if task_range.queued_at < start and task_range.in_lane and task_range.spec is lane.spec:
                         task_range.queued_at = start
                 queue.transfer(lane, self._queue)
 
