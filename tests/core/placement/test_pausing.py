@@ -8,7 +8,7 @@ from dibs.model.records import Claim
 from dibs.model.resources import ONE_CPU
 from dibs.model.states import ClaimState, Kind, State
 from dibs.model.text.units import HOUR, MINUTE
-from tests.support.fake_site import FakeSite
+from tests.support.fake_site import FakeSite, ms
 
 
 def submit(site, name, **options):
@@ -113,6 +113,17 @@ def test_for_a_quota_or_a_guarantee_the_job_is_stopped_only_if_a_pause_will_not_
     assert site.running() == {"entitled"}
     finish(site, "entitled")
     assert site.running() == {"long"} and site.started.count("long") == 1 + bool(obstacle)
+
+
+def test_why_counts_no_way_back_that_yields_to_the_job(site):
+    site.worker(cpu=2, mem="8GiB")
+    site.submit("long", cpu=2, time="7d", pausable=True)
+    site.submit("urgent", user="bob", tasks=2, cpu=2, time="2h", priority=1)
+    site.answer()
+    assert site.paused() == {"long"} and site.running() == {"urgent.0"}
+    site.submit("next", user="bob", cpu=2, time="2h", priority=1)
+    why = site.why("next")
+    assert why.estimated_start == site.now + ms("4h")
 
 
 @pytest.mark.parametrize("booked_first", [False, True])

@@ -21,6 +21,7 @@ from dibs.server.claims.schemas import BookingSpec, Cancellation
 from dibs.server.jobs import submit
 from dibs.server.jobs.bulk import large_submissions
 from dibs.server.jobs.bulk.pieces import PIECE
+from dibs.server.process.recovery import keep_recovering
 from dibs.store.db.connect import open_database
 from dibs.store.store import Store
 from tests.server.claims.idle_site import IdleSite
@@ -35,7 +36,7 @@ LAST_DAY = BookingSpec(at="2100-06-04 09:30", length="1h")
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Runs a coroutine on a new leader of a site with one worker. Each commit holds a whole piece."""
-    monkeypatch.setattr(large_bookings, "_TURN_S", 60)
+    monkeypatch.setattr(large_bookings, "PLANNING_TURN_S", 60)
 
     def run(test, name="site", **settings):
         async def main():
@@ -68,7 +69,7 @@ async def once_some_are_held(site, spec):
 
 
 async def sweep(site):
-    sweeping = asyncio.create_task(large_bookings.keep_cancelling_abandoned(site.loop))
+    sweeping = asyncio.create_task(keep_recovering(site.loop))
     while states(site)["tentative"]:
         await asyncio.sleep(0)
     sweeping.cancel()
@@ -116,7 +117,7 @@ def test_nothing_stays_of_a_series_whose_last_slot_is_taken_while_the_first_are_
             await series
         assert list(site.loop.view.claims) == [single.id]
 
-    monkeypatch.setattr(large_bookings, "_TURN_S", 0)
+    monkeypatch.setattr(large_bookings, "PLANNING_TURN_S", 0)
     run(test)
 
 
@@ -162,7 +163,7 @@ def test_a_series_that_may_preempt_displaces_what_is_booked_while_its_first_slot
         (single,) = (await site.book(LAST_DAY)).bookings
         assert (await series).displaced == [single.id] and states(site) == {"confirmed": SIZE}
 
-    monkeypatch.setattr(large_bookings, "_TURN_S", 0)
+    monkeypatch.setattr(large_bookings, "PLANNING_TURN_S", 0)
     run(test)
 
 

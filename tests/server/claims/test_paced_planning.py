@@ -32,7 +32,7 @@ DAILY = BookingSpec(cron="0 9 * * *", length="1h", at="2099-03-01", repeat_until
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Runs a test's coroutine on a site of some workers, where a draft pauses after every booking."""
-    monkeypatch.setattr(paced_planning, "TURN_S", 0)
+    monkeypatch.setattr(paced_planning, "PLANNING_TURN_S", 0)
 
     def run(test, workers):
         async def main():
@@ -187,7 +187,7 @@ def test_the_step_that_books_does_not_search_the_fleet(run, monkeypatch):
         await site.book(DAILY)
         return pstats.Stats(profile).total_calls
 
-    monkeypatch.setattr(paced_planning, "TURN_S", 1)
+    monkeypatch.setattr(paced_planning, "PLANNING_TURN_S", 1)
     assert run(calls_in_step, workers=20) <= 1.2 * run(calls_in_step, workers=2)
 
 
@@ -200,7 +200,7 @@ def test_a_step_of_a_long_chain_costs_no_more_to_plan_than_one_of_a_short_chain(
             await site.book(BookingSpec(at="2099-03-01", workflow=Workflow(steps)))
         return pstats.Stats(profile).total_calls / length
 
-    monkeypatch.setattr(paced_planning, "TURN_S", 60)
+    monkeypatch.setattr(paced_planning, "PLANNING_TURN_S", 60)
     length = 400
     long = run(calls_per_step, workers=1)
     length = 50

@@ -42,6 +42,7 @@ class Obstacles:
         why, spec = self._why, self._spec
         earmarks = self._core.earmarks.get(worker, [])
         others = [earmark for earmark in earmarks if earmark.lane is not self._lane]
+        staying = worker.staying_paused_for(self._lane)
         if not worker.fit(spec.shape, worker.free):
             closed_gpus(why, worker, spec.shape)
             if not worker.fit(spec.shape, worker.free, gpus=Consider.ALL):
@@ -50,10 +51,10 @@ class Obstacles:
             pauses_for(why, self._core, worker, self._task_range, self._now)
         elif not worker.fit(spec.shape, unbooked(worker, needed_on(worker, spec, self._now), self._now)):
             self._booked(worker)
-        elif not worker.fit(spec.shape, beside_paused(worker, worker.free, spec.claim_ms, self._now)):
-            if (back := ways_back(why, self._core, worker, self._now)) < NEVER and (
-                hint := self._shorter(back)
-            ):
+        elif not worker.fit(
+            spec.shape, beside_paused(worker, worker.free, spec.claim_ms, self._now, staying)
+        ):
+            if (back := ways_back(why, worker, staying, self._now)) < NEVER and (hint := self._shorter(back)):
                 why.hints.append(hint)
         elif not worker.fit(spec.shape, usable_capacity(worker.free, others, spec, self._now)):
             self._earmarked_for_other(

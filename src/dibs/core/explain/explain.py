@@ -146,7 +146,7 @@ def _inside(why: Why, core: Scheduler, claim: Claim, shape: Shape, now: int) -> 
         why.start = max(now, claim.start)
     elif inner := core.claims.open.get(claim.id):
         ids = job_ids(list(inner.runs.values()))
-        ways_back(why, core, inner, now)
+        ways_back(why, inner, [], now)
         trouble = inner.parent_claim and inner.parent_claim.worker.fault
         cause = (
             f"its worker takes no work: {trouble}" if trouble else f"it is in use by {core.claims.named(ids)}"

@@ -67,9 +67,10 @@ def _way_back(why: Why, core: Scheduler, run: ActiveAttempt, now: int) -> None:
         why.start = max(now, back)
 
 
-def ways_back(why: Why, core: Scheduler, worker: WorkerState, now: int) -> int:
+def ways_back(why: Why, worker: WorkerState, staying: list[ActiveAttempt], now: int) -> int:
     """Names the paused jobs for which free capacity is kept. Returns when the first of them resumes."""
-    returning = [(run.resumes_by, run.task_range.job) for run in worker.paused if run.resumes_by is not None]
+    runs = (run for run in worker.paused if run not in staying)
+    returning = [(run.resumes_by, run.task_range.job) for run in runs if run.resumes_by is not None]
     for back, job in sorted(returning)[:_PAUSED_SHOWN]:
         when = f"within {_left(back, now)}" if back < NEVER else "as soon as it can"
         reason = f"What is free on {worker.name} is kept for job {job}, which is paused and resumes {when}."

@@ -55,7 +55,7 @@ def forecast(
         or (1 + sum(n for _, n in ahead)) * len(candidates) > _MOST_STEPS
     ):
         return ()
-    futures = [_Forecast(worker, now) for worker in candidates]
+    futures = [_Forecast(worker, lane, now) for worker in candidates]
     return _steps(futures, [(theirs.spec, count) for theirs, count in ahead], task_range.spec)
 
 
@@ -78,13 +78,14 @@ def _steps(
 class _Forecast:
     """The future of one worker, as tasks are placed on it in turn."""
 
-    def __init__(self, worker: WorkerState, now: int) -> None:
+    def __init__(self, worker: WorkerState, lane: Lane, now: int) -> None:
         self.worker = worker = copy(worker)  # The worker may rejoin with other resources meanwhile.
         self._now = now
         self._capacity = dict(worker.free)
         self._ends: list[tuple[int, Amounts]] = [(run.ends_at, run.grant) for run in worker.runs.values()]
         for run in worker.paused:
-            if run.resumes_by is not None:  # The task is taken to start only after the way back.
+            # The task is taken to start only after the way back.
+            if run.resumes_by is not None and not run.stays_paused_for(lane):
                 take(self._capacity, run.lent)
                 self._ends.append((run.ends_at, run.lent))
         heapify(self._ends)

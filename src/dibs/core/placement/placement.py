@@ -504,8 +504,7 @@ class Placement:
         if self._guarantees.enabled:
             free = within(free, self._guarantees.caps(lane, worker))
         if worker.paused:
-            yielding = [run for run in worker.paused if run.stays_paused_for(lane)]
-            free = beside_paused(worker, free, spec.claim_ms, now, yielding)
+            free = beside_paused(worker, free, spec.claim_ms, now, worker.staying_paused_for(lane))
         if spec.nodes > 1 and held:
             held = [earmark for earmark in held if earmark.lane is not lane]
         for borrow in (False, True) if held and spec.preemptible else (False,):

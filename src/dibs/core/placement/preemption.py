@@ -82,9 +82,7 @@ class _WorkerPlan:
             if not (run.attempt.pauses and run.pausable and run.just_paused_in_vain(now))
         ]
         self._candidates.sort(key=lambda run: not run.pausable)
-        self._yielding += [
-            run for run in worker.paused if run.stays_paused_for(lane) and not run.yields_to(lane)
-        ]
+        self._yielding += [run for run in worker.staying_paused_for(lane) if not run.yields_to(lane)]
         self.capacity = self._without(worker.free, self.leaving)
         self._taken: Capacity = {}
         self._ram_bytes = self.tasks = 0

@@ -8,6 +8,7 @@ shape that it reads.
 from collections.abc import Sequence
 
 from dibs.core.claims.calendar import Calendar
+from dibs.core.queue.queue import Lane
 from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.capacity import Capacity, give, take
 from dibs.core.workers.gpu_access import Consider, GpuAccess
@@ -180,6 +181,10 @@ class WorkerState:
         if shape.require and not all(condition(text).holds(self.labels) for text in shape.require):
             return False
         return self.machine.users is None or shape.user is None or shape.user in self.machine.users
+
+    def staying_paused_for(self, lane: Lane | None) -> list[ActiveAttempt]:
+        """Lists the paused attempts whose ways back do not hold the lane's first task up."""
+        return [run for run in self.paused if run.stays_paused_for(lane)] if lane else []
 
     def can_pause(self, grant: Amounts) -> bool:
         return self.machine.pauses_gpus if GPU in dict(grant) else self.machine.pauses

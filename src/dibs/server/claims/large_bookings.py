@@ -17,13 +17,11 @@ from dibs.server.api.principal import Principal
 from dibs.server.audit.claims import audit_claims
 from dibs.server.claims.booking_plan import Plan, Search
 from dibs.server.engine.commit_loop import CommitLoop
-from dibs.server.engine.pacing import paced
+from dibs.server.engine.pacing import PLANNING_TURN_S, paced
 from dibs.server.jobs.bulk import large_changes, large_submissions
 from dibs.server.jobs.bulk.changed_bookings import store_change
 from dibs.server.jobs.bulk.pieces import PIECE
 
-_TURN_S = 0.025
-_SWEEP_S = 10
 _turns: WeakKeyDictionary[CommitLoop, asyncio.Lock] = WeakKeyDictionary()
 """Requests take turns, or two could each hold a part of what the other needs."""
 
@@ -52,7 +50,7 @@ async def _hold(commit_loop: CommitLoop, plan: Plan, search: Callable[[Plan], Se
     def hold_some() -> bool:
         """Returns whether more may be left."""
         with plan.holding():
-            pause_at = perf_counter() + _TURN_S
+            pause_at = perf_counter() + PLANNING_TURN_S
             return any(count == PIECE or perf_counter() > pause_at for count, _ in enumerate(steps, 1))
 
     with closing(search(plan)) as steps:
@@ -93,10 +91,3 @@ async def cancel_abandoned(commit_loop: CommitLoop) -> None:
     if not (turn := _turns.setdefault(commit_loop, asyncio.Lock())).locked():
         async with turn:
             await _cancel_held(commit_loop)
-
-
-async def keep_cancelling_abandoned(commit_loop: CommitLoop) -> None:
-    while True:
-        with suppress(StoreError, UnreachableError):
-            await cancel_abandoned(commit_loop)
-        await asyncio.sleep(_SWEEP_S)

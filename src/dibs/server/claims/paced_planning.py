@@ -19,9 +19,9 @@ from dibs.server.claims import large_bookings
 from dibs.server.claims.booking_plan import Plan, Search
 from dibs.server.claims.schemas import When
 from dibs.server.engine.commit_loop import CommitLoop
+from dibs.server.engine.pacing import PLANNING_TURN_S
 from dibs.server.process.state import RequestContext
 
-TURN_S = 0.025
 _PAUSE_S = 0.002
 """A pause costs more the more has been planned, so pauses are few, and long enough for a whole request."""
 _MOST_DRAFTS = 3
@@ -52,7 +52,7 @@ async def in_turns(commit_loop: CommitLoop, make_plan: Callable[[], P], search: 
     """Plans in turns. Each slot was free when it was found, but may have been taken since."""
     while True:
         view, plan = commit_loop.view, make_plan()
-        pause_at = perf_counter() + TURN_S
+        pause_at = perf_counter() + PLANNING_TURN_S
         with closing(search(plan)) as steps:
             for _ in steps:
                 if perf_counter() > pause_at:
@@ -60,7 +60,7 @@ async def in_turns(commit_loop: CommitLoop, make_plan: Callable[[], P], search: 
                         await asyncio.sleep(_PAUSE_S)
                     if commit_loop.view is not view:
                         break  # The scheduler was reloaded, and this plan reads the old one.
-                    pause_at = perf_counter() + TURN_S
+                    pause_at = perf_counter() + PLANNING_TURN_S
             else:
                 return plan
 

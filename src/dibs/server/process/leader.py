@@ -11,7 +11,6 @@ from dibs.link import unix
 from dibs.model.errors import DibsError
 from dibs.server.api.job_tokens import JobTokenMaker
 from dibs.server.audit.retention import keep_deleting_old_events
-from dibs.server.claims.large_bookings import keep_cancelling_abandoned
 from dibs.server.engine.commit_loop import Commit, CommitLoop
 from dibs.server.engine.worker_links import WorkerLinks, WorkerQuestions
 from dibs.server.engine.worker_listener import WorkerListener
@@ -20,7 +19,7 @@ from dibs.server.files.store import FileStore, backend
 from dibs.server.fleet.autoscaler import borrow
 from dibs.server.history import prune
 from dibs.server.history.expiry import keep_expiring
-from dibs.server.jobs.bulk import large_changes, large_submissions
+from dibs.server.jobs.bulk import large_submissions
 from dibs.server.logs.replication import LogReplicator
 from dibs.server.notify.notifier import Notifier
 from dibs.server.peers.outbound.directory import PeerDirectory
@@ -28,6 +27,7 @@ from dibs.server.peers.outbound.registry import Peers
 from dibs.server.process import housekeeping
 from dibs.server.process.bootstrap import Bootstrap
 from dibs.server.process.nats_server import NatsServer
+from dibs.server.process.recovery import keep_recovering
 from dibs.server.process.state import LeaderServices, ServerProcess
 from dibs.server.selectors.plugin import check_installed
 from dibs.server.selectors.service import keep_selecting
@@ -171,8 +171,7 @@ class Leader:
         keep_running("deleting workers' copies of logs", leader.replicator.worker_copies.run)
         keep_running("deleting old events", partial(keep_deleting_old_events, leader.commit_loop))
         keep_running("looking for earlier results", ResultCache(leader.commit_loop, leader.files).run)
-        keep_running("finishing large changes", partial(large_changes.keep_finishing, leader.commit_loop))
-        keep_running("cancelling abandoned bookings", partial(keep_cancelling_abandoned, leader.commit_loop))
+        keep_running("finishing large changes", partial(keep_recovering, leader.commit_loop))
         keep_running("storing what jobs use", leader.recorder.keep_writing)
         keep_running(
             "reporting idle GPUs", partial(keep_reporting_idle_gpus, leader.commit_loop, leader.recorder)

@@ -4,7 +4,6 @@ The request is checked in full, and then stored as pieces in one commit. From th
 each piece is carried out and deleted in a commit of its own, and a new leader first finishes what is left.
 """
 
-import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -34,7 +33,6 @@ _REVIVAL_SIZE = 9
 """Reviving a job takes about as long as changing this many task ranges."""
 _REQUEUE_SIZE = 20
 """The same for requeueing a task, with the end and the new start that soon follow."""
-_RETRY_S = 10
 _PAST_TENSE = {
     "cancel": "cancelled",
     "hold": "held",
@@ -171,11 +169,3 @@ async def _pass_on(commit_loop: CommitLoop) -> None:
 def _carry_out_next(commit_loop: CommitLoop) -> None:
     if stored := commit_loop.store.pending_changes.take():
         _PIECES.decode(stored).carry_out_piece(commit_loop)
-
-
-async def keep_finishing(commit_loop: CommitLoop) -> None:
-    """Carries out the pieces that a failed commit has left, as when the disk was full."""
-    while True:
-        await asyncio.sleep(_RETRY_S)
-        with suppress(StoreError, UnreachableError):
-            await finish(commit_loop)
