@@ -298,7 +298,7 @@ def _bookings_on_a_fleet():
         meter.measure("book check --cron, on 100 workers", requests.check_booking(nightly))
         booked = meter.measure("book add --cron, the same", requests.add_booking(nightly))
         booked_worker = booked["bookings"][0]["workers"][0]
-        meter.measure("worker rm, with those bookings", requests.remove_worker(booked_worker, False))
+        meter.measure("worker remove, with those bookings", requests.remove_worker(booked_worker, False))
         for count in (500, limits.STEPS):
             steps = {f"s{n}": {"command": ["true"], "time": "1m"} for n in range(count)}
             workflow = {"asap": True, "workflow": {"steps": steps}}
