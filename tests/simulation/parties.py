@@ -1,5 +1,6 @@
 """Servers and workers: the production logic, around fake processes."""
 
+from contextlib import suppress
 from copy import copy
 
 import dibs
@@ -69,6 +70,15 @@ class Server:
 
     def receive(self, worker, packet):
         self.do(lambda: self.site.receive(worker, packet))
+
+    def reload(self, settings):
+        """Does what `CommitLoop.reconfigure` does, which needs a real event loop."""
+
+        def switch(error):
+            with suppress(StoreError):
+                error or self.site.use_settings(settings)
+
+        self.do(lambda: self.site.post(lambda: None, switch))
 
     def freeze(self, duration_ms):
         def thaw():

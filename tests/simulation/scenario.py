@@ -234,6 +234,13 @@ class Scenario:
         self.freeze_server(host, length_ms)
         Server(self.world, self.disk, self.settings)
 
+    def change_policy(self, host, length_ms):
+        for server in self.world.servers:
+            policy = replace(
+                self.settings.policy, fair=self.rng.random() < 0.5, earmarks=self.rng.randint(1, 8)
+            )
+            server.reload(replace(self.settings, policy=policy))
+
     def step_clock(self, host, length_ms):
         self.world.stepped_ms = self.rng.randint(-_STEP_MS, _STEP_MS)
 

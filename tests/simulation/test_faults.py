@@ -37,6 +37,14 @@ def test_steps_of_the_clock_cost_no_attempt_and_change_no_run_time(seed):
     assert checkers.broken == []
 
 
+@seeds(4)
+def test_changes_of_the_policy_cost_no_attempt(seed):
+    scenario = (Scenario, Pausing, Bursts)[seed % 3]
+    checkers = scenario(seed, ("change_policy", "change_policy", "fail_commits")).run()
+    checkers.nothing_was_lost()
+    assert checkers.broken == []
+
+
 @seeds(6)
 def test_bookings_open_on_time_and_a_silent_worker_is_never_shown_as_free(seed):
     checkers = Scenario(seed, () if seed % 20 < 10 else ("partition",)).run()
