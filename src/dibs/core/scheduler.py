@@ -247,7 +247,7 @@ class Scheduler:
     @property
     def is_moving_bookings(self) -> bool:
         """Whether bookings have yet to move off a worker that has gone, and so a `Tick` is due."""
-        return self._membership.is_moving_bookings
+        return self._membership.moves.under_way
 
     def next_tick(self) -> int | None:
         """Returns when a `Tick` is next needed if no other event comes first, or None."""
@@ -256,9 +256,10 @@ class Scheduler:
             self.claims.next_due,
             self._reports.next_due,
             self._keepalives.next_due,
+            self._membership.moves.next_due,
             self.decision_due,
         )
-        if self.is_passing_on or self.is_moving_bookings:
+        if self.is_passing_on:
             due = min(due, self.context.now)
         if self.runs.pauses.held:
             due = min(due, self.pause_requests.next_due)
@@ -329,7 +330,7 @@ class Scheduler:
                 self._keepalives.extend_timeouts(event.stalled_ms, event.outage)
                 self.claims.expired_tasks.continue_failing()
                 self.dependencies.continue_passing_on()
-                self._membership.move_some_bookings()
+                self._membership.moves.advance()
                 if event.frozen_ms:
                     self.tasks.extend_timeouts(event.frozen_ms)
             case events.Identified():
@@ -358,7 +359,7 @@ class Scheduler:
                 self._obey_cancels(event.machine.name, event.report)
                 self._membership.join(event)
             case events.Left():
-                self._reports.left(self.worker(event.worker), event.stopping)
+                self._membership.leave(self.worker(event.worker), event.stopping)
             case events.Lost():
                 self._membership.lose(self.worker(event.worker))
             case events.Drain():

@@ -251,7 +251,7 @@ class SchedulerView:
         return self._core.claims.worker_of(claim)
 
     def jobs_meant_for(self, claim: int) -> Iterator[int]:
-        """Yields the jobs that were submitted to the claim and have not ended by now, oldest first."""
+        """Yields the live jobs that were submitted to the claim. The ids are read at once, by the call."""
         return (job for job, _ in groupby(sorted(self._core.tasks.by_claim.jobs(claim))))
 
     def jobs_left_out(self, resized: Claim) -> list[int]:

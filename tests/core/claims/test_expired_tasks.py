@@ -91,3 +91,15 @@ def test_no_job_starts_in_a_pool_booking_that_has_ended_though_a_worker_is_free(
     site.worker("idle", cpu=8)
     tick_until_done(site)
     assert {site.reason(name) for name in NAMES[1:]} == {Reason.EXPIRED} and site.started == ["j0"]
+
+
+def test_no_job_prepares_for_a_pool_booking_that_has_ended():
+    site = FakeSite(pools=(("licence", 1),))
+    site.worker(cpu=1)
+    site.book("booking", "0s", "1h", alone=True, resource={"licence": 1})
+    site.submit("running", inside="booking", resource={"licence": 1}, grace="30s")
+    for name in NAMES:
+        site.submit(name, tasks=2, inside="booking", prepares=True)
+    site.release("booking")
+    site.worker("idle", cpu=8)
+    assert site.state("j9") is State.QUEUED and "idle" not in site.preparing().values()

@@ -3,8 +3,8 @@
 import pytest
 
 from dibs.core import events
+from dibs.core.claims import moves
 from dibs.core.scheduler import Scheduler
-from dibs.core.workers import membership
 from dibs.model.records import Snapshot
 from dibs.model.states import ClaimState, Kind
 
@@ -13,7 +13,7 @@ NAMES = [f"b{hour}" for hour in range(1, 11)]
 
 @pytest.fixture
 def site(site, monkeypatch):
-    monkeypatch.setattr(membership, "MOST_MOVES_AT_ONCE", 3)
+    monkeypatch.setattr(moves, "MOST_AT_ONCE", 3)
     site.worker("old", cpu=1)
     for name in reversed(NAMES):
         site.book(name, f"{name[1:]}h", "1h")
@@ -52,22 +52,52 @@ def test_the_soonest_move_first_and_the_rest_follow(site, event, restarted):
     assert ("old" in site.view.workers) == (event is events.Lost)
 
 
-@pytest.mark.parametrize("other", [None, events.Lost, events.Remove])
-def test_after_a_restart_a_removal_ends_once_no_other_worker_is_awaited(site, other):
-    if other:
-        site.worker("other", cpu=0.5)
+def test_after_a_restart_a_removal_waits_a_minute_for_workers_to_reconnect(site):
+    site.worker("new", cpu=1)
     site.lose("old", events.Remove)
     restart(site)
-    if other:
-        site.lose("other", other)
+    site.lose("old", events.Remove)
+    site.pass_time("59s")
+    assert len(site.view.claims) == len(NAMES)
+    site.pass_time("1s")
     tick_until_done(site)
-    assert not ("old" in site.view.workers or site.view.claims)
+    assert "old" not in site.view.workers and len(site.view.claims) == 3
+
+
+def test_after_a_restart_the_owners_on_a_lost_worker_are_told_though_nothing_joins(site):
+    site.lose("old")
+    restart(site)
+    site.pass_time("61s")
+    assert all("so it waits for one" in one.note for one in site.claims.values())
+
+
+def test_a_worker_that_disconnects_for_a_moment_during_a_removal_still_gets_the_bookings(site):
+    site.worker("new", cpu=1)
+    site.lose("old", events.Remove)
+    site.apply(events.Left("new"))
+    tick_until_done(site)
+    site.worker("new", cpu=1)
+    tick_until_done(site)
+    assert on(site, "new") == NAMES and "old" not in site.view.workers
+
+
+def test_lost_workers_take_turns_and_joins_do_not_keep_a_pass_from_its_end(site):
+    site.worker("small", cpu=0.5)
+    site.book("open", "0s", "1h", cpu=0.5, prefer=["name=small"], require=["name!=old"])
+    site.worker("spare", cpu=0.5)
+    site.lose("old")
+    site.lose("small")
+    for _ in range(4):
+        site.worker("spare", cpu=0.5)
+        site.apply(events.Tick())
+    assert (site.claims["open"].worker, site.claims["open"].state) == ("spare", ClaimState.ACTIVE)
+    assert all(site.claims[name].note for name in NAMES)
 
 
 def test_a_removed_worker_goes_once_the_bookings_that_cannot_move_have_ended(site):
+    assert site.book("downtime", "1d", "1h", kind=Kind.DOWNTIME, require=["name=old"], admin=True)
     site.lose("old", events.Remove)
     site.release("b9")
-    site.book("downtime", "1d", "1h", kind=Kind.DOWNTIME, require=["name=old"], admin=True)
     tick_until_done(site)
     assert [name for name in NAMES if site.claims[name].state is not ClaimState.DISPLACED] == ["b9"]
     assert not (site.view.workers or site.view.claims)

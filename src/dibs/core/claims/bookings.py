@@ -177,16 +177,19 @@ class Bookings:
                 note = f"running jobs hold too much of {name} for its size, so it may open late"
                 self._claims.notify_owner(booking, note)
 
-    def move_off(self, worker: WorkerState) -> Iterator[None]:
+    def move_off(self, worker: WorkerState, may_wait: Callable[[], bool]) -> Iterator[None]:
         """Moves the bookings of a worker that is lost or removed, soonest first, and yields after each.
 
-        One that cannot move ends if the worker was removed, and otherwise stays in case the worker returns.
+        A booking that cannot move stays on a lost worker, in case the worker returns. On a removed worker the
+        booking ends, unless it `may_wait` for another worker to reconnect.
         """
         for listed in list(worker.calendar):
             booking = self._claims.live.get(listed.id)
             if not booking or booking.worker != worker.name:
                 continue
-            if worker.machine.removed:
+            if worker.machine.removed and booking.kind is Kind.BOOKING and may_wait():
+                self._move(booking, f"{worker.name} was removed")
+            elif worker.machine.removed:
                 self._give_up(booking, f"{worker.name} was removed")
             elif booking.kind is Kind.BOOKING and not self._move(booking, f"{worker.name} is lost"):
                 note = f"{worker.name} is lost and no other worker has capacity, so it waits for one"

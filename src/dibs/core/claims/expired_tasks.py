@@ -12,7 +12,7 @@ from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.retry_policy import expiry
 from dibs.core.jobs.tasks import Tasks
 from dibs.model.records import Claim, Outcome, TaskRange
-from dibs.model.states import Reason, State
+from dibs.model.states import LIVE_CLAIM, Reason, State
 
 MOST_AT_ONCE = 1000
 
@@ -30,7 +30,10 @@ class ExpiredTasks:
         self.unfinished: dict[int, None] = {}
 
     def load(self) -> None:
-        self.unfinished = {claim: None for claim in self._tasks.by_claim if claim not in self._live}
+        self.unfinished = {claim: None for claim in self._tasks.by_claim if self._has_ended(claim)}
+
+    def _has_ended(self, claim: int) -> bool:
+        return claim not in self._live or self._live[claim].state not in LIVE_CLAIM
 
     def fail(self, claim: int) -> None:
         """Fails the tasks of a claim that has ended, or as many of them as one event may change."""

@@ -154,9 +154,12 @@ class PreparePlacement:
             and job.running + sum(r.task_range.job == job.id for r in self._staged()) >= spec.max_running
         ):
             return "max-running"
-        if self._fleet.confines(spec):
-            claim = self._claims.live.get(spec.claim or 0)
-            return None if claim and claim.state is ClaimState.ACTIVE else "claim"
+        if spec.claim is not None:
+            claim = self._claims.live.get(spec.claim)
+            if not claim or claim.state is not ClaimState.ACTIVE:
+                return "claim"
+            if self._fleet.confines(spec):
+                return None
         site = self._fleet.pools
         quota = dict(site.undrawn(spec, tuple(self._shares.quota_left(spec, self._context.now).items())))
         pools = {

@@ -3,18 +3,13 @@
 The attempts of a lost worker end as lost, its leases end, and its bookings move if they can. Removing a
 worker has the same effects, but uses none of its tasks' `lost_retries`. A job with `--each-worker` gets one
 task for each worker that could run it, and such a service gains a task whenever a worker joins.
-
-Each booking that moves needs a search, so one event moves only a few, and each `Tick` goes on from there. A
-removed worker is therefore stored as lost and `removed` until its last booking has gone.
 """
-
-from collections.abc import Iterable, Iterator
-from itertools import islice
 
 from msgspec.structs import replace
 
 from dibs.core.claims.bookings import Bookings
 from dibs.core.claims.lifecycle import Claims
+from dibs.core.claims.moves import BookingMoves
 from dibs.core.events import EventContext, Joined
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
@@ -26,8 +21,6 @@ from dibs.model.providers import Allocation
 from dibs.model.records import JobRecord, Outcome, SchedulingSpec, TaskRange
 from dibs.model.states import Reason, State
 from dibs.model.text.escaping import plural
-
-MOST_MOVES_AT_ONCE = 10
 
 
 class Membership:
@@ -55,43 +48,15 @@ class Membership:
         self._spread: dict[int, None] = {}
         """The jobs that have a task for each worker. Some may have ended."""
         self._lost: dict[WorkerState, None] = {}
-        self._moves: dict[WorkerState, Iterator[None]] = {}
-        """The rest of `Bookings.move_off` for each lost worker."""
-        self._awaited = set[WorkerState]()
-        """The workers that have neither joined nor gone since loading. No booking can move to those yet."""
+        self.moves = BookingMoves(context, bookings, self._forget)
 
     def load(self) -> None:
         self._lost = {worker: None for worker in self._fleet.workers.values() if worker.lost}
-        self._awaited = set(self._fleet.workers.values()).difference(self._lost)
-        if not self._awaited:
-            self._moves = {one: self._bookings.move_off(one) for one in self._lost if _has_to_move(one)}
+        self.moves.await_reconnections(self._lost)
 
     def inherit(self, old: "Membership") -> None:
         for job in old._spread_jobs():
             self.watch(job)
-
-    @property
-    def is_moving_bookings(self) -> bool:
-        return bool(self._moves)
-
-    def move_some_bookings(self) -> None:
-        """Goes on moving the bookings of lost workers, and forgets each removed worker that has none left."""
-        left = MOST_MOVES_AT_ONCE
-        for worker, moves in list(self._moves.items()):
-            if not (left := left - sum(1 for _ in islice(moves, left))):
-                return
-            del self._moves[worker]
-            if worker.machine.removed and any(booking.id for booking in worker.calendar):
-                self._moves[worker] = self._bookings.move_off(worker)  # It was booked again meanwhile.
-            elif worker.machine.removed:
-                self._forget(worker)
-
-    def _move_bookings_off(self, workers: Iterable[WorkerState]) -> None:
-        """Begins at once unless moves are under way, so that a thousand joins do not each make searches."""
-        under_way = self.is_moving_bookings
-        self._moves.update((one, self._bookings.move_off(one)) for one in workers if _has_to_move(one))
-        if not under_way:
-            self.move_some_bookings()
 
     def watch(self, job: JobRecord) -> None:
         if (task_ranges := job.task_ranges) and task_ranges[0].spec.each_worker:
@@ -128,12 +93,11 @@ class Membership:
             known.set_allocation(self._fleet.allocations.get(known.name))
         if was_lost:
             self._lost.pop(worker, None)
-            self._moves.pop(worker, None)
+            self.moves.stop(worker)
             self._bookings.notify_worker_back(worker)
         if worker.allocation and worker.allocation.returning:
             self.drain(worker, True)
-        self._awaited.discard(worker)
-        self._move_bookings_off(one for one in self._lost if not (self._awaited and one.machine.removed))
+        self.moves.start(self._lost)
         for job in newly_eligible:
             if job.task_ranges and _suits(job, worker):
                 self._add_task_for(job, worker)
@@ -156,22 +120,25 @@ class Membership:
         run = self._runs.by_range.get(task_range)
         return run is not None and run.attempt.stop is Reason.CANCELLED
 
+    def leave(self, worker: WorkerState, stopping: bool) -> None:
+        self._reports.left(worker, stopping)
+        self.moves.await_reconnections(one for one in self._lost if one.machine.removed)
+
     def lose(self, worker: WorkerState) -> None:
+        if worker.machine.removed:
+            return
         if worker.attempts() or not worker.machine.drained:
             self._context.audit(
                 "worker.lose", worker.name, None, f"it had {plural(len(worker.attempts()), 'running task')}"
             )
         self._empty(worker, f"its worker, {worker.name}, was lost", charged=True)
         worker.machine = self._context.changes.machines[worker.name] = replace(worker.machine, lost=True)
-        self._vacate(worker)
-
-    def _vacate(self, worker: WorkerState) -> None:
-        """Moves a worker's bookings, and also those whose moves have waited only for news of this worker."""
-        self._lost[worker], was_last = None, self._awaited == {worker}
-        self._awaited.discard(worker)
-        self._move_bookings_off(self._lost if was_last else [worker])
+        self._lost[worker] = None
+        self.moves.start([worker])
 
     def remove(self, worker: WorkerState) -> None:
+        if worker.machine.removed:
+            return
         self._empty(worker, f"its worker, {worker.name}, was removed", charged=False)
         if allocation := worker.allocation:
             self.allocate(worker.name, replace(allocation, returning=True))
@@ -181,15 +148,17 @@ class Membership:
                 self._tasks.amend(task_range, _tied(task_range.spec, None))
             else:
                 self._tasks.finish(task_range, State.CANCELLED, Outcome(self._context.now))
-        worker.machine = replace(worker.machine, lost=True, removed=True)
-        self._context.changes.machines[worker.name] = worker.machine
-        self._vacate(worker)
-        if worker in self._lost and not worker.calendar:
+        self.moves.stop(worker)
+        if not worker.calendar:
             self._forget(worker)
+            return
+        worker.machine = replace(worker.machine, lost=True, removed=True)
+        self._context.changes.machines[worker.name], self._lost[worker] = worker.machine, None
+        self.moves.start([worker])
 
     def _forget(self, worker: WorkerState) -> None:
         self._lost.pop(worker, None)
-        self._moves.pop(worker, None)
+        self.moves.stop(worker)
         self._fleet.remove(worker)
         self._shares.site_resized()
         self._context.changes.machines[worker.name] = None
@@ -232,10 +201,6 @@ class Membership:
             worker.machine, drained=drained, drained_by=by, drain_reason=reason
         )
         self._fleet.review(worker)
-
-
-def _has_to_move(lost: WorkerState) -> bool:
-    return bool(lost.calendar) or lost.machine.removed
 
 
 def _tied(spec: SchedulingSpec, worker: str | None) -> SchedulingSpec:

@@ -68,6 +68,7 @@ async def lease(context: RequestContext, claim: Claim) -> LeaseView:
 
 
 async def bookings(context: RequestContext, claims: Iterable[Claim]) -> list[BookingView]:
+    """Each multi-site booking is read only once, since it may have a thousand parts."""
     multi_site = cache(context.commit_loop.store.peers.multi_site_booking)
     return [
         await _booking(context, claim, multi_site(claim.joint) if claim.joint else None)

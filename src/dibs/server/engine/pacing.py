@@ -10,7 +10,7 @@ T = TypeVar("T")
 _TURN_S = 0.005
 """A request needs several turns of the event loop, and may wait this long for each."""
 PLANNING_TURN_S = 0.025
-"""The turn of a search for bookings, which has more to put aside for each pause."""
+"""The turn of a search for bookings, which must take its draft off the calendars for each pause."""
 
 
 def split(items: list[T], size: int) -> Iterator[list[T]]:
