@@ -192,3 +192,16 @@ def test_a_drained_worker_that_is_stopped_is_no_failure_and_keeps_its_reason(lab
     leader.dibs("worker", "remove", "spare")
     actions = [one["action"] for one in leader.json("events", "spare")]
     assert actions == ["worker.join", "worker.drain", "worker.remove"]
+
+
+def test_removing_a_worker_answers_once_all_its_bookings_have_moved(lab):
+    leader = lab.leader
+    lab.worker("old", "--label", "rack=b")
+    leader.dibs(
+        "book", "add", "--cron", "0 3 * * *", "--for", "1h", "--repeat-until", "+60d", "--require", "rack=b"
+    )
+    lab.worker("new", "--label", "rack=b")
+    leader.dibs("worker", "remove", "old")
+    bookings = leader.json("book", "ls")
+    assert len(bookings) >= 59 and {one["workers"][0] for one in bookings} == {"new"}
+    assert "old" not in lab.states()
