@@ -33,17 +33,18 @@ def test_changes_are_told_at_most_once_a_second(shared):
         assert time.monotonic() - began > 1.9
 
 
-def test_a_released_lease_stays_in_the_past_and_a_cancelled_booking_goes(shared):
-    with shared.client.lease(gpu=1, name="was here") as lease:
+def test_a_released_lease_stays_in_the_past_and_a_cancelled_booking_goes(cold):
+    site = cold.start("--gpu-ids", "0")  # On a site where much has run, short runs are only sampled.
+    with site.client.lease(gpu=1, name="was here") as lease:
         job = lease.submit(["true"]).wait()
-    booking = shared.json("book", "add", "--at", "+1h", "--for", "1h")["id"]
-    shared.dibs("book", "cancel", booking)
-    with shared.http() as http:
+    booking = site.json("book", "add", "--at", "+1h", "--for", "1h")["id"]
+    site.dibs("book", "cancel", booking)
+    with site.http() as http:
         (worker,) = http.get("/v1/timeline").json()["workers"]
         assert http.get("/v1/timeline?search=no-such").json()["matching"] == 0
     bars = {bar["id"]: bar for bar in worker["bars"]}
     assert (bars[lease.id]["state"], bars[job.id]["inside"]) == ("released", lease.id) and booking not in bars
-    assert bars[lease.id]["end"] == shared.json("lease", "show", lease.id)["ended_at"]
+    assert bars[lease.id]["end"] == site.json("lease", "show", lease.id)["ended_at"]
 
 
 def test_the_overview_lists_each_queued_job_with_its_own_start(shared):
