@@ -146,4 +146,4 @@ def test_a_lease_outlives_a_crash_of_either_server_but_not_the_death_of_its_site
     until(lambda: not sites.leases("b") and not b.client.jobs(), 60)
     a.dibs("server", "start")
     assert job.wait(30).reason == "expired"
-    assert until(lambda: a.json("lease", "show", orphan))["state"] == "expired"
+    until(lambda: a.json("lease", "show", orphan)["state"] == "expired")
