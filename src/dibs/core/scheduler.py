@@ -78,7 +78,9 @@ class Scheduler:
         self.fleet = fleet = Fleet(policy)
         self.queue = queue = Queue(context, fleet.pools.names)
         self.tasks: Tasks = old.tasks if old else Tasks(context, queue)
-        (tasks := self.tasks).change_queue(queue)
+        tasks = self.tasks
+        if old:
+            tasks.change_queue(queue)
         self.shares = shares = Shares(context, policy, fleet)
         self.user_limits = user_limits = UserLimits(policy, fleet, shares)
         self.ranking = Ranking(context, queue, shares, policy)

@@ -2,7 +2,7 @@
 
 A claim can have any number of such tasks, so one event fails a limited number, and each `Tick` goes on from
 there. The rest cannot start meanwhile, because tasks start only in a claim that is active. Nothing of that is
-stored: a new scheduler finds the rest as the live tasks whose claim it does not have.
+stored: a new scheduler finds the rest as the live tasks whose claim has ended.
 """
 
 from collections.abc import Mapping
@@ -30,9 +30,9 @@ class ExpiredTasks:
         self.unfinished: dict[int, None] = {}
 
     def load(self) -> None:
-        self.unfinished = {claim: None for claim in self._tasks.by_claim if self._has_ended(claim)}
+        self.unfinished = {claim: None for claim in self._tasks.by_claim if self.has_ended(claim)}
 
-    def _has_ended(self, claim: int) -> bool:
+    def has_ended(self, claim: int) -> bool:
         return claim not in self._live or self._live[claim].state not in LIVE_CLAIM
 
     def fail(self, claim: int) -> None:
@@ -53,7 +53,7 @@ class ExpiredTasks:
 
     def _fail_some(self, claim: int) -> bool:
         """Returns whether that was all of them."""
-        allowed = max(0, MOST_AT_ONCE - len(self._context.changes.task_ranges))
+        allowed = MOST_AT_ONCE - len(self._context.changes.task_ranges)
         waiting, preparing = list[TaskRange](), list[TaskRange]()
         for task_range in self._tasks.in_claim(claim):
             if len(waiting) >= allowed:

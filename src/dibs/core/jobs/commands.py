@@ -19,7 +19,7 @@ from dibs.core.workers.active_attempt import ActiveAttempt
 from dibs.core.workers.membership import Membership
 from dibs.model.errors import InvalidError, NotAllowedError
 from dibs.model.records import JobRecord, Outcome, TaskRange, UpstreamOutcome
-from dibs.model.states import LIVE_CLAIM, Reason, State
+from dibs.model.states import Reason, State
 from dibs.model.text.timestamps import next_firing
 
 
@@ -59,7 +59,7 @@ class JobCommands:
             spec = job.task_ranges[0].spec
             if spec.each_worker:
                 self._membership.spread(job)
-            if event.accepted and spec.claim and self._has_ended(spec.claim):
+            if event.accepted and spec.claim and self._claims.expired_tasks.has_ended(spec.claim):
                 # The claim ended after the submission was accepted, and has failed the earlier pieces' jobs.
                 outcome = Outcome(self._context.now, Reason.EXPIRED, detail=expiry(spec.claim))
                 self._tasks.finish(job.task_ranges[0], State.FAILED, outcome)
@@ -68,9 +68,6 @@ class JobCommands:
                 self._enter(job, list(job.task_ranges), event)
             if job.id not in self._tasks.jobs:  # It has ended already, and later jobs may depend on it.
                 endings[job.id] = UpstreamOutcome(job.succeeded == job.size)
-
-    def _has_ended(self, claim_id: int) -> bool:
-        return (claim := self._claims.live.get(claim_id)) is None or claim.state not in LIVE_CLAIM
 
     def revive(self, event: events.Revive) -> None:
         if event.job.id not in self._tasks.jobs:  # Its old outcome must not be passed on once it is live.

@@ -140,6 +140,11 @@ class CommitLoop:
         """Queues a step for the next transaction. After the commit, `done` gets its result or a DibsError."""
         self._enqueue(partial(self._after_writing, step), done)
 
+    async def tick_while(self, unfinished: Callable[[], bool]) -> None:
+        """Commits one `Tick` after another, to finish work that the scheduler does a part at a time."""
+        while unfinished():
+            await self.transact(partial(self.apply, Tick()))
+
     async def cancel_everything(self, actor: str) -> None:
         cause = "the server was stopped with --cancel-jobs"
 

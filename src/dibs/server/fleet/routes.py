@@ -1,13 +1,12 @@
 """The routes that join, list, drain and remove workers."""
 
 from contextlib import suppress
-from functools import partial
 
 from litestar import get, post
 from msgspec.structs import asdict, replace
 
 from dibs.config.settings import check_name
-from dibs.core.events import Drain, Remove, Tick
+from dibs.core.events import Drain, Remove
 from dibs.model.access.roles import Role, Server, Token
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError, StoreError, UnreachableError
 from dibs.model.policy import MAX_TIME
@@ -205,8 +204,9 @@ async def remove(context: RequestContext, name: str, data: Removal) -> Count:
 
     requeued = await token_routes.change_tokens(context, step)
     with suppress(StoreError, UnreachableError):  # The removal is stored, and the rest follows from that.
-        while name in commit_loop.view.workers and commit_loop.view.is_moving_bookings:
-            await commit_loop.transact(partial(commit_loop.apply, Tick()))
+        await commit_loop.tick_while(
+            lambda: name in commit_loop.view.workers and commit_loop.view.is_moving_bookings
+        )
     return Count(requeued)
 
 

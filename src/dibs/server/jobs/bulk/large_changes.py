@@ -11,7 +11,7 @@ from functools import partial
 from msgspec import json
 from msgspec.structs import replace
 
-from dibs.core.events import Target, Tick
+from dibs.core.events import Target
 from dibs.model import limits
 from dibs.model.errors import InvalidError, StoreError, UnreachableError
 from dibs.server.api.schemas import Changed, Retry
@@ -162,8 +162,7 @@ async def finish_passing_on(commit_loop: CommitLoop) -> None:
 
 
 async def _pass_on(commit_loop: CommitLoop) -> None:
-    while commit_loop.view.is_passing_on:
-        await commit_loop.transact(partial(commit_loop.apply, Tick()))
+    await commit_loop.tick_while(lambda: commit_loop.view.is_passing_on)
 
 
 def _carry_out_next(commit_loop: CommitLoop) -> None:
