@@ -6,7 +6,7 @@ from dibs.core import events, invariants
 from dibs.core.clock_steps import shift_times
 from dibs.core.scheduler import Scheduler
 from dibs.model.protocol.worker_messages import Report, Result
-from dibs.model.records import Outcome, Snapshot
+from dibs.model.records import Outcome
 from dibs.model.text.timestamps import next_firing
 from dibs.system.clock import StepDetector
 from tests.support.fake_site import ms
@@ -16,16 +16,7 @@ STEPS = pytest.mark.parametrize("step_ms", [ms("3h"), -ms("3h")], ids=["ahead", 
 
 def reload(site, step_ms=0, noticed=True):
     """As the server does, with a snapshot of the live records."""
-    old = site.core
-    snapshot = Snapshot(
-        list(old.tasks.jobs.values()),
-        [run.attempt for run in old.runs.by_range.values()],
-        [worker.machine for worker in old.fleet.workers.values()],
-        [share.account for share in old.shares.values()],
-        list(old.claims.live.values()),
-    )
-    for task_range in (task_range for job in snapshot.jobs for task_range in job.task_ranges):
-        task_range.in_lane = False
+    snapshot = site.snapshot()
     site.now += step_ms
     if noticed:
         shift_times(snapshot, step_ms, site.now)

@@ -26,6 +26,7 @@ from dibs.model.records import (
     Outcome,
     Quota,
     SchedulingSpec,
+    Snapshot,
     TaskRange,
     UpstreamOutcome,
     WorkerInfo,
@@ -116,6 +117,23 @@ class FakeSite:
             elif isinstance(order, Recall):
                 self.recalled.add(worker)
         return effects
+
+    def snapshot(self):
+        """The live records, as the store would load them. The scheduler must be replaced afterwards."""
+        core = self.core
+        for task_range in (one for job in core.tasks.jobs.values() for one in job.task_ranges):
+            task_range.in_lane = False
+        return Snapshot(
+            list(core.tasks.jobs.values()),
+            [run.attempt for run in core.runs.by_range.values()],
+            [worker.machine for worker in core.fleet.workers.values()],
+            [share.account for share in core.shares.values()],
+            list(core.claims.live.values()),
+        )
+
+    def restart(self, **settings):
+        """Replaces the scheduler with one that has only the records. No worker is connected to it."""
+        self.core = Scheduler(self.now, replace(self.policy, **settings), self.bound, self.snapshot())
 
     def _name(self, key):
         name = self.names[key[0]]

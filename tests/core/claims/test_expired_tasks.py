@@ -4,8 +4,6 @@ import pytest
 
 from dibs.core import events
 from dibs.core.claims import expired_tasks
-from dibs.core.scheduler import Scheduler
-from dibs.model.records import Snapshot
 from dibs.model.states import Reason, State
 from tests.support.fake_site import FakeSite
 
@@ -68,8 +66,7 @@ def test_a_new_scheduler_fails_the_rest(site):
     for name in NAMES:
         site.submit(name, inside="booking")
     site.release("booking")
-    snapshot = Snapshot(list(site.core.tasks.jobs.values()), machines=[site.core.fleet.workers["w"].machine])
-    site.core = Scheduler(site.now, site.policy, site.bound, snapshot)
+    site.restart()
     tick_until_done(site)
     assert {site.reason(name) for name in NAMES} == {Reason.EXPIRED}
 
@@ -85,9 +82,7 @@ def test_no_job_starts_in_a_pool_booking_that_has_ended_though_a_worker_is_free(
     site.release("booking")
     assert site.told_to_stop() == {"j0"} and site.state("j9") is State.QUEUED
     if restart:
-        jobs, machine = list(site.core.tasks.jobs.values()), site.core.fleet.workers["w"].machine
-        snapshot = Snapshot(jobs, list(site.live.values()), [machine], claims=list(site.claims.values()))
-        site.core = Scheduler(site.now, site.policy, site.bound, snapshot)
+        site.restart()
     site.worker("idle", cpu=8)
     tick_until_done(site)
     assert {site.reason(name) for name in NAMES[1:]} == {Reason.EXPIRED} and site.started == ["j0"]

@@ -1,10 +1,8 @@
 import pytest
 
 from dibs.core.events import Detach, Joined, Left, Tick
-from dibs.core.scheduler import Scheduler
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError
 from dibs.model.protocol.worker_messages import Report
-from dibs.model.records import Snapshot
 from tests.support.fake_site import ms
 
 
@@ -97,8 +95,7 @@ def test_an_ended_lease_frees_its_capacity_although_the_server_restarts_and_stal
     site.submit("inside", inside="l")
     site.release("l")
     machine = site.core.fleet.workers["w"].machine
-    snapshot = Snapshot([site.jobs["inside"]], list(site.live.values()), [machine], claims=[site.claims["l"]])
-    site.core = Scheduler(site.now, site.policy, site.bound, snapshot)
+    site.restart()
     site.apply(Tick(stalled_ms=1))
     site.apply(Joined(machine, Report(site.now, [(key, 0) for key in site.live])))
     site.submit("outside")

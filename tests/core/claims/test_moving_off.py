@@ -4,8 +4,6 @@ import pytest
 
 from dibs.core import events
 from dibs.core.claims import moves
-from dibs.core.scheduler import Scheduler
-from dibs.model.records import Snapshot
 from dibs.model.states import ClaimState, Kind
 
 NAMES = [f"b{hour}" for hour in range(1, 11)]
@@ -29,12 +27,6 @@ def tick_until_done(site):
         assert len(site.apply(events.Tick()).changes.claims) <= 3
 
 
-def restart(site):
-    machines = [worker.machine for worker in site.core.fleet.workers.values()]
-    snapshot = Snapshot(machines=machines, claims=list(site.core.claims.live.values()))
-    site.core = Scheduler(site.now, site.policy, site.bound, snapshot)
-
-
 @pytest.mark.parametrize("event", [events.Lost, events.Remove])
 @pytest.mark.parametrize("restarted", [False, True])
 def test_the_soonest_move_first_and_the_rest_follow(site, event, restarted):
@@ -42,7 +34,7 @@ def test_the_soonest_move_first_and_the_rest_follow(site, event, restarted):
     site.lose("old", event)
     assert on(site, "new") == NAMES[:3]
     if restarted:
-        restart(site)
+        site.restart()
         tick_until_done(site)
         site.worker("too small", cpu=0.5)
         tick_until_done(site)
@@ -55,7 +47,7 @@ def test_the_soonest_move_first_and_the_rest_follow(site, event, restarted):
 def test_after_a_restart_a_removal_waits_a_minute_for_workers_to_reconnect(site):
     site.worker("new", cpu=1)
     site.lose("old", events.Remove)
-    restart(site)
+    site.restart()
     site.lose("old", events.Remove)
     site.pass_time("59s")
     assert len(site.view.claims) == len(NAMES)
@@ -66,7 +58,7 @@ def test_after_a_restart_a_removal_waits_a_minute_for_workers_to_reconnect(site)
 
 def test_after_a_restart_the_owners_on_a_lost_worker_are_told_though_nothing_joins(site):
     site.lose("old")
-    restart(site)
+    site.restart()
     site.pass_time("61s")
     assert all("so it waits for one" in one.note for one in site.claims.values())
 

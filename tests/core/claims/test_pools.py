@@ -39,9 +39,7 @@ def extend(site, name, by):
 
 
 def reload_with(site, **pools):
-    machines = [worker.machine for worker in site.core.fleet.workers.values()]
-    snapshot = Snapshot(machines=machines, claims=list(site.core.claims.live.values()))
-    site.core = Scheduler(site.now, replace(site.policy, pools=tuple(pools.items())), site.bound, snapshot)
+    site.restart(pools=tuple(pools.items()))
     site.check_invariants = False
     site.advance("0s")
 

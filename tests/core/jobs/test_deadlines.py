@@ -4,7 +4,6 @@ import pytest
 
 from dibs.core.scheduler import Scheduler
 from dibs.model.errors import InvalidError
-from dibs.model.records import Snapshot
 from dibs.model.states import Reason
 from tests.support.fake_site import ms
 
@@ -66,8 +65,7 @@ def test_the_last_start_follows_a_new_time_limit(busy):
 @pytest.mark.parametrize("step", ["1h", "-1h"])
 def test_the_deadline_outlasts_a_restart_and_stays_when_the_clock_is_set(site, step):
     site.submit("job", time="1h", end_by=(end := site.now + ms("3h")), wait_for_worker=True)
-    site.task_range("job").in_lane = False
-    snapshot, step_ms = Snapshot(jobs=[site.jobs["job"]]), ms("1h") * (1 if step == "1h" else -1)
+    snapshot, step_ms = site.snapshot(), ms("1h") * (1 if step == "1h" else -1)
     site.now += step_ms
     Scheduler.after_clock_step(snapshot, step_ms, site.now)
     site.core = Scheduler(site.now, site.policy, site.bound, snapshot)

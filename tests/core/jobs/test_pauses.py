@@ -26,13 +26,7 @@ def run_of(site, name):
 def restart(site, answers=()):
     """Replaces the scheduler with one that has only the records, and has the worker open a session."""
     machine = site.core.fleet.workers["w"].machine
-    jobs = list(site.core.tasks.jobs.values())
-    for task_range in (task_range for job in jobs for task_range in job.task_ranges):
-        task_range.in_lane = False
-    snapshot = Snapshot(
-        jobs, list(site.live.values()), [machine], claims=list(site.core.claims.live.values())
-    )
-    site.core = Scheduler(site.now, site.policy, site.bound, snapshot)
+    site.restart()
     site.asked.clear()
     site.apply(
         events.Joined(machine, Report(site.now, [(key, 0) for key in site.live], pauses=list(answers)))
