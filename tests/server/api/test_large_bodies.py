@@ -1,6 +1,7 @@
 """A large body that is decoded in pieces gives what it would give whole."""
 
 import asyncio
+import gc
 import json
 import random
 
@@ -34,7 +35,14 @@ def test_items_that_look_like_the_gap_between_items_stay_whole(monkeypatch, layo
     for items in (lines, rows):
         body = {"steps": {"a": {"items": items, "other": [1.5, None, {}] * 20}}, "empty": []}
         decoded, turns = decode(f" {json.dumps(body, **layout)}\n")
-        assert decoded == body and turns > 100
+        assert json.dumps(decoded) == json.dumps(body) and turns > 100
+
+
+def test_the_garbage_collector_need_not_visit_the_rows_of_a_large_sheet(monkeypatch):
+    monkeypatch.setattr(large_bodies, "PIECE_BYTES", 40)
+    rows, _ = decode(json.dumps([["sample", str(number)] for number in range(100)]))
+    gc.collect()
+    assert len(rows) == 100 and not any(map(gc.is_tracked, rows))
 
 
 @pytest.mark.parametrize("text", ['["a","b","c",]', '["a","b","c"', '["a","b" "c"]', '{"a":["a","b"]} x'])

@@ -21,7 +21,7 @@ from dibs.model.text.escaping import printable, unpack
 LOCALISED = ("HOME", "USER", "LOGNAME", "TMPDIR", "PATH", "XDG_RUNTIME_DIR")
 """Variables that mean something else on another machine."""
 
-Item = str | list[str]
+Item = str | Sequence[str]
 """A line of a list, or the cells of a row."""
 
 
@@ -97,7 +97,7 @@ class Program(ProcessOptions, frozen=True, omit_defaults=True):  # type: ignore[
         if self.grid:
             chosen = grids.combination(self.grid, index)
             return chosen | {"": " ".join(f"{name}={value}" for name, value in chosen.items())}
-        if not isinstance(item, list):
+        if item is None or isinstance(item, str):
             return {"": str(index) if item is None else item}
         line = io.StringIO()
         csv.writer(line).writerow(item)

@@ -3,6 +3,7 @@
 Values are as users write them, such as `"4GiB"`, and text is packed by `dibs.model.text.escaping`.
 """
 
+from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
@@ -67,7 +68,7 @@ class JobSpec(Needs, kw_only=True):
 
     array: Quantity | None = None
     each_line: list[str] | None = None
-    each_row: list[list[str]] | None = None
+    each_row: list[Sequence[str]] | None = None
     """The first row names the columns."""
     grid: dict[str, list[str]] = field(default_factory=dict)
     """The values of each name. There is a task for every combination, and the last name varies fastest."""

@@ -2,6 +2,9 @@
 
 A thread would not help, since the decoder holds the GIL. What makes a request large is a long list of lines
 or rows. Such a list is cut between two items, and the pieces are decoded one after another.
+
+A row becomes a tuple. The garbage collector soon ignores a tuple of strings, whereas it would visit a million
+lists in each full collection.
 """
 
 import asyncio
@@ -20,6 +23,7 @@ _DEEPEST_LIST = 4
 _OBJECT, _ROWS, _LIST = re.compile(rb"\s*\{"), re.compile(rb"\s*\[\s*\["), re.compile(rb"\s*\[")
 _BETWEEN_LINES = re.compile(rb'"\s*(,)\s*"')
 _BETWEEN_ROWS = re.compile(rb'"\s*\]\s*(,)\s*\[\s*"')
+_ITEMS = json.Decoder(list[tuple[Any, ...] | dict[str, Any] | str | int | float | bool | None])
 
 
 class PacedRequest(Request[Any, Any, Any]):
@@ -58,10 +62,10 @@ async def _items(text: memoryview, first: int) -> list[Any]:
     items, size = list[Any](), PIECE_BYTES
     while cut := between.search(text, first + size):
         try:
-            items += json.decode(b"[" + text[first : cut.start(1)] + b"]")
+            items += _ITEMS.decode(b"[" + text[first : cut.start(1)] + b"]")
             first, size = cut.end(1), PIECE_BYTES
         except DecodeError:
             size *= 2  # The comma was inside an item. Doubling keeps the total work linear.
         await asyncio.sleep(0)
-    items += json.decode(b"[" + text[first:])
+    items += _ITEMS.decode(b"[" + text[first:])
     return items

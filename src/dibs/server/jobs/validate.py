@@ -470,6 +470,7 @@ def _with_placeholders(program: Program, spec: JobSpec) -> Program:
 
 def _items(spec: JobSpec) -> tuple[Sequence[Item], Sequence[str]]:
     items: Sequence[Item]
+    columns: Sequence[str]
     if spec.each_line is not None:
         items, columns = spec.each_line, []
         for lines in split(spec.each_line, _LINES_AT_A_TIME):

@@ -9,7 +9,7 @@ from dibs.model.jobs.spec import JobSpec
 from dibs.server.api.large_bodies import PacedRequest
 from dibs.server.engine.pacing import paced, split
 
-_ITEM_TYPES = {"each_line": list[str], "each_row": list[list[str]]}
+_ITEM_TYPES = {"each_line": list[str], "each_row": list[tuple[str, ...]]}
 _ITEMS_AT_A_TIME = 2000
 
 
