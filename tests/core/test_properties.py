@@ -9,7 +9,7 @@ import pytest
 
 from dibs.core import events, invariants
 from dibs.core.events import Dispatch
-from dibs.core.jobs import dependencies
+from dibs.core.jobs import dependencies, tasks
 from dibs.core.scheduler import Scheduler
 from dibs.model.errors import DibsError
 from dibs.model.protocol.worker_messages import Report
@@ -341,6 +341,24 @@ def test_a_reload_passes_an_end_on_to_the_dependents_that_it_had_not_reached(tmp
             site.apply(events.Tick())
         assert [job.queued for job in store.load().jobs] == [2] * 9 * (kind == "after_any")
     store.close()
+
+
+@pytest.mark.parametrize("storm", [Storm, StagedStorm])
+@pytest.mark.parametrize("seed", range(1, by_tier(test=12, soak=300)))
+def test_every_job_ends_although_each_event_handles_only_one_timer(storm, seed, monkeypatch):
+    monkeypatch.setattr(tasks, "MOST_TIMERS_AT_ONCE", 1)
+    site = storm(seed)
+    for _ in range(150):
+        site.step()
+        if not site.core.tasks.has_overdue_timers and not isinstance(site, StagedStorm):
+            check_nothing_startable_waits(site)
+    for _ in range(20):
+        site.drain()
+        site.advance("2m")
+        while site.core.tasks.has_overdue_timers:
+            site.apply(events.Tick())
+    site.drain()
+    assert not site.core.tasks.jobs
 
 
 @pytest.mark.parametrize("seed", range(100, by_tier(test=105, soak=120)))

@@ -55,6 +55,16 @@ def test_a_csv_trace_is_replayed_on_the_listed_machines(cold):
     assert Path("m.csv").read_text() == MACHINES
 
 
+def test_a_job_starts_as_soon_as_thousands_ahead_of_it_have_timed_out(cold):
+    Path("m.csv").write_text("name,cpu,mem,gpus\na,2,1GiB,0\n")
+    wide = "".join(f"wide{number},1,10,2,0,0,50\n" for number in range(2500))
+    Path("t.csv").write_text(
+        f"job,submit,run,cpu,mem,gpu,queue_timeout\nfirst,0,99,1,0,0,\n{wide}last,2,500,1,0,0,\n"
+    )
+    cold.dibs("simulate", "t.csv", "--machines", "m.csv", "--policy", "fifo", "--schedule", "out.csv")
+    assert Path("out.csv").read_text().splitlines()[1:] == ["first,0,0,99,1,a,", "last,2,51,551,1,a,"]
+
+
 def test_a_trace_is_read_as_spreadsheets_save_it():
     (job,) = read("Job;Submit;Run;CPU;Mem;GPU;Queue Timeout\n\nx;1,5;1e+05;0,5;1,6E+10;0,460;2m\n").arrivals
     assert (job.submitted_at, job.run_ms, job.spec.queue_timeout_ms) == (1500, 100_000_000, 120_000)

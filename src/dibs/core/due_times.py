@@ -40,9 +40,9 @@ class DueTimes(Generic[K]):
             heappop(heap)
         return heap[0][0] if heap else NEVER
 
-    def take_due(self, now: int) -> list[K]:
-        due = []
-        while self._entries and self.earliest <= now:
+    def take_due(self, now: int, most: int = NEVER) -> list[K]:
+        due = list[K]()
+        while self._entries and self.earliest <= now and len(due) < most:
             due.append(key := heappop(self._heap)[2])
             del self._entries[key]
         return due

@@ -60,6 +60,7 @@ class Revive(Struct):
 
     job: JobRecord
     task_ranges: list[TaskRange]
+    """The ranges, in the order of their positions."""
     endings: Mapping[int, UpstreamOutcome] = field(default_factory=dict)
     held: Collection[TaskRange] = ()
     """The ranges that come back held. The others lose any hold that they had."""

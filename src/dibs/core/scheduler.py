@@ -261,7 +261,7 @@ class Scheduler:
             self._membership.moves.next_due,
             self.decision_due,
         )
-        if self.is_passing_on:
+        if self.is_passing_on or self.tasks.has_overdue_timers:
             due = min(due, self.context.now)
         if self.runs.pauses.held:
             due = min(due, self.pause_requests.next_due)
@@ -335,6 +335,7 @@ class Scheduler:
                 self._membership.moves.advance()
                 if event.frozen_ms:
                     self.tasks.extend_timeouts(event.frozen_ms)
+                self.tasks.continue_timers()
             case events.Identified():
                 for found in event.tasks:
                     self._deduplication.identify(found)

@@ -134,6 +134,8 @@ class _Replay:
         while reports:
             for worker, paused in self._obey(self._core.apply(reports.popleft(), now).orders, now).items():
                 reports.append(Reported(worker, Report(now, pauses=paused)))
+            if self._core.tasks.has_overdue_timers:
+                reports.append(Tick())
 
     def _obey(self, orders: list[tuple[str, Order]], now: int) -> dict[str, list[PauseState]]:
         """Carries out orders. Returns each worker's answers to those to pause, which takes no time."""

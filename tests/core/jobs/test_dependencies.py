@@ -4,6 +4,8 @@ import pytest
 
 from dibs.core import events
 from dibs.core.jobs import dependencies
+from dibs.model import limits
+from dibs.model.records import UpstreamOutcome
 from dibs.model.states import Reason
 
 
@@ -76,6 +78,57 @@ def test_an_end_reaches_many_dependents_over_several_ticks(site, monkeypatch, ch
     while site.core.next_tick() == site.now:
         assert len(site.apply(events.Tick()).changes.jobs) <= 2 * 3
     assert {site.reason(f"j{number}") for number in range(1, 20)} == {Reason.DEPENDENCY}
+
+
+@pytest.fixture
+def few_at_once(monkeypatch):
+    monkeypatch.setattr(dependencies, "MOST_AT_ONCE", 2)
+    monkeypatch.setattr(limits, "NODES", 2)
+
+
+def split_every_second_task(site, name):
+    for position in range(0, site.jobs[name].size, 2):
+        site.cancel(f"{name}.{position}")
+
+
+@pytest.mark.parametrize("kind", ["after", "after_any", "after_each"])
+def test_an_end_reaches_the_many_task_ranges_of_one_dependent_over_several_ticks(site, few_at_once, kind):
+    site.submit("up", tasks=30, wait_for_worker=True)
+    site.submit("down", tasks=30, wait_for_worker=True, **{kind: "up"})
+    split_every_second_task(site, "down")
+    site.cancel("up")
+    assert site.jobs["down"].waiting == 15 - 2
+    while site.core.next_tick() == site.now:
+        assert len(site.apply(events.Tick()).changes.task_ranges) <= 2
+    assert site.jobs["down"].counts["queued" if kind == "after_any" else "failed"] == 15
+
+
+def test_tasks_that_are_split_off_meanwhile_learn_of_the_end_too(site, few_at_once):
+    site.submit("up", wait_for_worker=True)
+    site.submit("down", tasks=30, after_any="up", wait_for_worker=True)
+    for position in (1, 3, 5):
+        site.cancel(f"down.{position}")
+    site.cancel("up")
+    site.cancel("down.20")
+    site.pass_time("1s")
+    assert site.jobs["down"].queued == 30 - 4
+
+
+def test_a_retried_task_does_not_hurry_an_outcome_to_the_rest_of_its_job(site, few_at_once):
+    site.worker(cpu=1)
+    site.submit("up", tasks=4)
+    site.submit("down", tasks=4, after_each="up")
+    site.submit("busy")
+    site.submit("other", tasks=30, after="busy")
+    split_every_second_task(site, "other")
+    site.cancel("down.0")
+    for name in ("up.1", "up.2", "busy"):
+        site.cancel(name)
+    site.finish("up.0")
+    site.finish("up.3")
+    site.apply(events.Revive(site.jobs["down"], [site.task_range("down.0")], {1: UpstreamOutcome(False)}))
+    site.pass_time("1s")
+    assert site.state("down.0") == "failed" and site.state("down.3") == "running"
 
 
 def test_a_retry_does_not_change_what_the_last_dependents_learn_of_the_end_before_it(site, monkeypatch):

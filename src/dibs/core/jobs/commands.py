@@ -90,7 +90,7 @@ class JobCommands:
                 )
             self._tasks.settle(task_range)
         if job.after:
-            self._dependencies.catch_up(job, event.endings)
+            self._dependencies.catch_up(job, event.endings, task_ranges[0].first, task_ranges[-1].end)
 
     def detach(self, job: int) -> None:
         for task_range in self._tasks.select(Target(job)):

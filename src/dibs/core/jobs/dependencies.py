@@ -3,16 +3,17 @@
 A task range has one bit in `unmet` for each dependency of its job, and can be queued once every bit is clear.
 A dependency that can never be met fails the task, which can fail its own dependents in turn.
 
-One event passes the end of a job on to a limited number of dependents, and each `Tick` goes on from there.
+One event passes the end of a job on to a limited number of task ranges, and each `Tick` goes on from there.
 Nothing of that is stored: a new scheduler is given the outcomes of the ended jobs that are still waited for.
 """
 
 from collections import deque
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import islice, repeat
 
 from dibs.core.events import EventContext
 from dibs.core.jobs.tasks import Tasks
+from dibs.model import limits
 from dibs.model.records import JobRecord, Outcome, TaskRange, UpstreamOutcome
 from dibs.model.states import After, Reason, State
 from dibs.model.text.timestamps import NEVER
@@ -20,7 +21,7 @@ from dibs.model.text.timestamps import NEVER
 MOST_AT_ONCE = 1000
 
 _Steps = Iterator[None]
-"""Work that yields after each dependent."""
+"""Work that yields once for each task range that it has visited."""
 _Waiters = dict[tuple[int, int], After]
 """Some dependents: (job, index of the dependency) and the kind of each."""
 
@@ -46,18 +47,23 @@ class Dependencies:
             else:
                 self._task_waiters.setdefault(upstream, {}).setdefault(position, {})[job.id, bit] = kind
 
-    def catch_up(self, job: JobRecord, endings: Mapping[int, UpstreamOutcome]) -> None:
-        """Applies to a new or retried job the outcomes of the upstream tasks that had already ended."""
+    def catch_up(self, job: JobRecord, endings: Mapping[int, UpstreamOutcome], first: int, end: int) -> None:
+        """Gives the new or retried tasks [first, end) the outcomes of upstream tasks that have ended."""
+        _take(self._catch_up(job, endings, first, end), NEVER)
+        if job.task_ranges:
+            self.watch(job)
+
+    def _catch_up(
+        self, job: JobRecord, endings: Mapping[int, UpstreamOutcome], first: int, end: int
+    ) -> _Steps:
         for bit, (kind, upstream, position) in enumerate(job.after):
             ending = endings.get(upstream, UpstreamOutcome())
             if kind is After.EACH:
-                for first, end, succeeded in ending.task_ranges:
-                    self._resolve(job, self._tasks.between(job, first, end), bit, succeeded)
+                for start, stop, succeeded in ending.task_ranges:
+                    yield from self._resolve(job, bit, succeeded, start, stop)
             result = ending.succeeded if position is None else ending.tasks.get(position)
             if result is not None:
-                self._resolve(job, list(job.task_ranges), bit, result)
-        if job.task_ranges:
-            self.watch(job)
+                yield from self._resolve(job, bit, result, first, end)
 
     def load(self, jobs: list[JobRecord], endings: Mapping[int, UpstreamOutcome]) -> None:
         """Watches stored jobs. `endings` has the outcomes that were still being passed on."""
@@ -69,9 +75,7 @@ class Dependencies:
 
     def _catch_up_all(self, jobs: list[JobRecord], endings: Mapping[int, UpstreamOutcome]) -> _Steps:
         for job in [job for job in jobs if any(one.upstream in endings for one in job.after)]:
-            if self._tasks.jobs.get(job.id) is job:
-                self.catch_up(job, endings)
-            yield
+            yield from self._catch_up(job, endings, 0, NEVER)
 
     @property
     def is_passing_on(self) -> bool:
@@ -105,11 +109,9 @@ class Dependencies:
             if (job := tasks.jobs.get(job_id)) is None:
                 continue
             if kind is After.EACH:
-                task_ranges = tasks.between(job, ended.first, ended.end)
-                self._resolve(job, task_ranges, bit, ended.state is State.SUCCEEDED)
+                yield from self._resolve(job, bit, ended.state is State.SUCCEEDED, ended.first, ended.end)
             elif last:
-                self._resolve(job, list(job.task_ranges), bit, upstream.succeeded == upstream.size)
-            yield
+                yield from self._resolve(job, bit, upstream.succeeded == upstream.size)
         if last:
             self._waiters.pop(upstream.id, None)
             self._task_waiters.pop(upstream.id, None)
@@ -119,10 +121,20 @@ class Dependencies:
         for position in positions if len(positions) < len(waiters) else sorted(waiters):
             for job_id, bit in waiters.pop(position, ()) if position in positions else ():
                 if job := self._tasks.jobs.get(job_id):
-                    self._resolve(job, list(job.task_ranges), bit, ended.state is State.SUCCEEDED)
-                yield
+                    yield from self._resolve(job, bit, ended.state is State.SUCCEEDED)
 
-    def _resolve(self, job: JobRecord, task_ranges: list[TaskRange], bit: int, succeeded: bool) -> None:
+    def _resolve(self, job: JobRecord, bit: int, succeeded: bool, first: int = 0, end: int = NEVER) -> _Steps:
+        """Gives the tasks [first, end) the outcome of one dependency. The ranks of a job get it together."""
+        while self._tasks.jobs.get(job.id) is job:
+            if not (task_ranges := self._tasks.between(job, first, end, limits.NODES)):
+                return
+            first = task_ranges[-1].end
+            self._release_or_fail(job, task_ranges, bit, succeeded)
+            yield from repeat(None, len(task_ranges))
+
+    def _release_or_fail(
+        self, job: JobRecord, task_ranges: list[TaskRange], bit: int, succeeded: bool
+    ) -> None:
         kind, upstream, position = job.after[bit]
         for task_range in task_ranges:
             if not task_range.unmet >> bit & 1:

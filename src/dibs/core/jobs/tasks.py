@@ -3,6 +3,9 @@
 Tasks are kept in task ranges, which are neighbouring tasks of a job that are alike in every way. An array of
 1,000 tasks begins as one range, and is split as its tasks start or are changed. Every change of a range's
 state passes through here, which keeps the queue, the counts and the timers correct.
+
+Any number of timers can run out at one moment, so an event handles a limited number, and each `Tick` goes on
+from there. A task whose time is up cannot start meanwhile.
 """
 
 from bisect import bisect_left, bisect_right
@@ -28,6 +31,7 @@ _BACKLOG = (State.WAITING, State.QUEUED)
 _COUNTS = {state: (state.value, int(state in _BACKLOG)) for state in State}
 """For each state, the field of `JobRecord` that counts it, and whether the state is part of the backlog."""
 LONGEST_BACK_OFF_MS = MINUTE
+MOST_TIMERS_AT_ONCE = 1000
 
 
 class Tasks:
@@ -53,6 +57,10 @@ class Tasks:
         self._timers: list[tuple[int, TaskRange]] = []
         self._too_late = DueTimes[TaskRange]()
         """When each task range that has a `--deadline` can no longer start."""
+        self.has_overdue_timers = False
+        """Whether more timers have run out than one event could handle, and so a `Tick` is due."""
+        self._passed_over: dict[SchedulingSpec, None] = {}
+        """The specs of the lanes that could not start because of those timers."""
         self._running_calls = Counter[str]()
         """The number of running tasks of each executor that has `max_workers`."""
         self._parked: dict[int | str, list[TaskRange]] = {}
@@ -161,7 +169,8 @@ class Tasks:
             return self.find(Target(target.job))  # A command for one rank applies to all ranks.
         return self.between(self.jobs[target.job], *target.window)
 
-    def between(self, job: JobRecord, first: int, end: int) -> list[TaskRange]:
+    def between(self, job: JobRecord, first: int, end: int, most: int = NEVER) -> list[TaskRange]:
+        """Splits ranges as needed, and returns up to `most` of those that hold the tasks [first, end)."""
         for border in (first, end):
             for task_range in self.find(Target(job.id, border)):
                 if task_range.first < border:
@@ -171,10 +180,8 @@ class Tasks:
                         self.unidentified[front] = None
                     if front.state is State.QUEUED:
                         self.queue_of(front.spec).add(front)
-        task_ranges = job.task_ranges
-        return list(
-            task_ranges[bisect_right(task_ranges, first, key=_end) : bisect_right(task_ranges, end, key=_end)]
-        )
+        start, stop = (bisect_right(job.task_ranges, border, key=_end) for border in (first, end))
+        return list(job.task_ranges[start : min(stop, start + most)])
 
     def take(self, lane: Lane) -> TaskRange:
         """Takes the first task out of a lane. The task's state stays queued until `move` changes it."""
@@ -384,11 +391,17 @@ class Tasks:
 
         A task that has a run, even a shared one, is left alone. `settle` watches it again if it comes back.
         """
+        if self._too_late and not self.has_overdue_timers:
+            self._fail_some_late_tasks()
+
+    def _fail_some_late_tasks(self) -> None:
         now = self._context.now
-        for task_range in self._too_late.take_due(now):
+        for task_range in self._too_late.take_due(now, MOST_TIMERS_AT_ONCE):
             if task_range.state in _BACKLOG and not (task_range.verdict or task_range.source):
                 detail = "it did not start in time to end by its --deadline"
-                self.finish(task_range, State.FAILED, Outcome(now, Reason.DEADLINE, detail=detail))
+                for one in self.find(Target(task_range.job)) if task_range.spec.nodes > 1 else [task_range]:
+                    self.finish(one, State.FAILED, Outcome(now, Reason.DEADLINE, detail=detail))
+        self.has_overdue_timers |= self._too_late.earliest <= now
 
     def extend_timeouts(self, extra_ms: int) -> None:
         queued = {
@@ -403,26 +416,63 @@ class Tasks:
         heapify(self._timers)
 
     def run_timers(self) -> None:
-        while self._timers and self._timers[0][0] <= self._context.now:
-            due, task_range = heappop(self._timers)
-            if task_range.wake_at != due or task_range.state is State.PREPARING:
-                continue
-            if task_range.state is State.WAITING:
-                task_range.wake_at = None
-                self.settle(task_range)
-            elif task_range.spec.cron:
-                self.postpone(
-                    task_range, next_firing(task_range.spec.cron, task_range.spec.timezone, self._context.now)
-                )
-            elif (task_range.spec.service or task_range.spec.requeues) and has_run(task_range):
-                task_range.wake_at = None
-                self.touch(task_range)
-            else:
-                self.time_out(task_range)
+        if self._timers and not self.has_overdue_timers:
+            self._run_some_timers()
+
+    def continue_timers(self) -> None:
+        """Takes up the work that `run_timers` and `fail_late_tasks` have left."""
+        if not self.has_overdue_timers:
+            return
+        self.has_overdue_timers = False
+        self._run_some_timers()
+        self._fail_some_late_tasks()
+        for spec in self._passed_over:
+            if lane := self._queue.lanes.get(spec):
+                self._queue.untried_lanes[lane] = None
+        self._passed_over.clear()
+
+    def pass_over_if_late(self, lane: Lane) -> bool:
+        """Returns whether the lane's first task is past its timeout or deadline, and so must not start.
+
+        Such a lane is tried again after the next `continue_timers`.
+        """
+        if not self.has_overdue_timers:
+            return False
+        if late := min(lane.head.wake_at or NEVER, lane.spec.last_start + 1) <= self._context.now:
+            self._passed_over[lane.spec] = None
+        return late
+
+    def _run_some_timers(self) -> None:
+        timers, left = self._timers, MOST_TIMERS_AT_ONCE
+        while timers and timers[0][0] <= self._context.now:
+            due, task_range = heappop(timers)
+            if task_range.wake_at == due and task_range.state is not State.PREPARING:
+                self._wake(task_range)
+            # The ranks of a job must join or leave the queue together.
+            if (left := left - 1) <= 0 and timers and not _are_ranks(task_range, timers[0][1]):
+                self.has_overdue_timers = timers[0][0] <= self._context.now
+                return
+
+    def _wake(self, task_range: TaskRange) -> None:
+        spec = task_range.spec
+        if task_range.state is State.WAITING:
+            task_range.wake_at = None
+            self.settle(task_range)
+        elif spec.cron:
+            self.postpone(task_range, next_firing(spec.cron, spec.timezone, self._context.now))
+        elif (spec.service or spec.requeues) and has_run(task_range):
+            task_range.wake_at = None
+            self.touch(task_range)
+        else:
+            self.time_out(task_range)
 
     def time_out(self, task_range: TaskRange) -> None:
         detail = f"it did not start within {format_duration(task_range.spec.queue_timeout_ms or 0)}"
         self.finish(task_range, State.FAILED, Outcome(self._context.now, Reason.QUEUE_TIMEOUT, detail=detail))
+
+
+def _are_ranks(one: TaskRange, other: TaskRange) -> bool:
+    return one.job == other.job and one.spec.nodes > 1
 
 
 def _longest_wait_ms(task_range: TaskRange) -> int:

@@ -71,7 +71,7 @@ class IdleVictims:
         """Returns a waiting job or lease, and the candidates to end for it. The first candidates go first."""
         self._ahead, self._trials_left = [], _MOST_TRIALS
         for lane in islice(self._ranking.heads(), _MOST_LANES):
-            if self._is_held_back(lane):
+            if self._is_held_back(lane) or self._tasks.pass_over_if_late(lane):
                 continue
             # An array's tasks are not ended for each other, since the next would be as idle.
             others = [victim for victim in candidates if victim[0].task_range.job != lane.head.job]

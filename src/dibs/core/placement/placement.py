@@ -215,6 +215,8 @@ class Placement:
             owed.discard(lane)
             if lane.unschedulable_at_version == fleet.capacity_version or not (may_earmark or may_preempt):
                 continue
+            if self._tasks.pass_over_if_late(lane):
+                continue
             if limited and (self._quotas.exceeded_by(lane) or self._guarantees.hold_back(lane)):
                 # A lane for which a pool is being freed has its worker freed meanwhile, and not afterwards.
                 may_preempt = lane in fleet.pools.reclaimed_for and not self._guarantees.hold_back(lane)
@@ -342,6 +344,8 @@ class Placement:
         for lane in self._short_jobs.lanes():
             if lane.spec.max_running and self._tasks.capped(lane.head):
                 continue
+            if self._tasks.pass_over_if_late(lane):
+                continue
             if self._quotas.may_hold_back and (
                 self._quotas.exceeded_by(lane) or self._guarantees.hold_back(lane)
             ):
@@ -434,6 +438,8 @@ class Placement:
         if spec.max_running and self._tasks.capped(lane.head):
             self._tasks.park(lane)
             return True
+        if self._tasks.pass_over_if_late(lane):
+            return False
         caps, lasting = self._quotas.node_caps(lane) if self._quotas.may_hold_back else (None, None)
         if caps and self._quotas.exceeded_by(lane):
             return False

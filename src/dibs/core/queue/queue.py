@@ -230,7 +230,9 @@ class Queue:
     def _tidy(self, lane: Lane) -> None:
         """Gives a lane its new first task and its new place, after task ranges were removed from it."""
         self.changed_users[lane.spec.user] = None
-        if len(lane.heap) > 2 * lane.task_ranges + 32:
+        if not lane.task_ranges:
+            lane.heap.clear()
+        elif len(lane.heap) > 2 * lane.task_ranges + 32:
             lane.heap = list(dict.fromkeys(filter(lane.holds, lane.heap)))
             heapify(lane.heap)
         heap = lane.heap
