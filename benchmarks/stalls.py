@@ -216,6 +216,26 @@ def _arrays(meter):
     meter.measure("prune, that array", requests.prune("1ms"))
 
 
+def _task_ranges(meter):
+    """Cancelling every second task leaves an array with as many live task ranges."""
+
+    def split_array(ranges=100_000, **options):
+        job = meter.call(requests.submit({"command": ["true"], "array": f"1-{2 * ranges}"} | options))["id"]
+        meter.call(requests.cancel([f"{job}.{index}" for index in range(1, 2 * ranges, 2)], False, None))
+        return job
+
+    for option, due in (("at", "+15s"), ("queue_timeout", "15s"), ("deadline", "+15s")):
+        done_at, job = time.monotonic() + 21, split_array(**{option: due})
+        meter.measure(f"the {option} of 100,000 task ranges", partial(time.sleep, done_at - time.monotonic()))
+        meter.call(requests.cancel([job], False, None))
+    upstream = meter.call(requests.submit({"command": ["true"], "hold": True}))["id"]
+    job = split_array(after=[upstream])
+    meter.measure("cancel, a job that those wait for", requests.cancel([upstream], False, None))
+    meter.measure("retry, 200,000 task ranges", requests.retry([upstream, job], None, None, {}))
+    following = {"command": ["true"], "array": "1-10000", "after_each": [split_array(5000)]}
+    meter.measure("--after-each, an array with 5,000 scattered failures", requests.submit(following))
+
+
 class _PatientWorker(FakeWorker):
     """A worker with no processes, whose tasks run until they are stopped."""
 
@@ -308,7 +328,10 @@ def _bookings_on_a_fleet():
             meter.measure("book cancel, of that workflow", requests.cancel_booking(first, only=False))
 
 
-def second_client(kinds=(_bookings, _many_jobs, _booked_jobs, _across_sites, _usage, _arrays), running=True):
+_KINDS = (_bookings, _many_jobs, _booked_jobs, _across_sites, _usage, _arrays, _task_ranges)
+
+
+def second_client(kinds=_KINDS, running=True):
     for kind in kinds:
         with site() as client, Meter(client) as meter:
             client.submit(["sleep", "1d"], cpu=2, time="1h", preemptible=kind is _bookings)

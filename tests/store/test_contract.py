@@ -1,6 +1,7 @@
 """What the server counts on, of SQLite and of PostgreSQL alike."""
 
 from contextlib import ExitStack, closing
+from itertools import combinations
 
 import pytest
 from msgspec.structs import astuple, replace
@@ -9,11 +10,12 @@ from dibs.core import events, invariants
 from dibs.core.scheduler import Scheduler
 from dibs.model.access.roles import Role, Server, Token
 from dibs.model.errors import StoreError
+from dibs.model.jobs.marks import Mark, MarkKind
 from dibs.model.jobs.program import Program
 from dibs.model.protocol.samples import AttemptSample, GpuSample
 from dibs.model.records import Attempt, Changes, Dependency, JobRecord, Outcome, Quota, TaskRange, UserUsage
 from dibs.model.resources import Needs
-from dibs.model.states import After, Reason, State
+from dibs.model.states import ENDED, After, Reason, State
 from dibs.model.use_history import UseHistory
 from dibs.store.db import backup, database, election
 from dibs.store.db.connect import open_database
@@ -54,6 +56,32 @@ def add(store, job_id, tasks=1, state=State.QUEUED, after=(), detail=None, **opt
     store.programs.add([(job_id, Program(["a\0ff"], "/", 0, has_items=True), b"{}")])
     store.programs.add_items(job_id, [str(at) for at in range(tasks)])
     store.write(Changes({job_id: job}, {(job_id, task_range.end): task_range for task_range in task_ranges}))
+
+
+@pytest.mark.parametrize("seed", range(200, 204))
+def test_it_finds_which_tasks_of_an_upstream_job_have_ended(connect, seed):
+    store = Store(connect())
+    with store.transaction():
+        site = Storm(seed, store)
+        for _ in range(150):
+            site.step()
+        for name, job in site.jobs.items():
+            for window in [(0, job.size), sorted(site.rng.sample(range(job.size + 1), 2))]:
+                runs = store.queries.endings([Dependency(After.EACH, job.id)], window)[job.id].task_ranges
+                states = [(at, site.state(f"{name}.{at}")) for at in range(*window)]
+                assert [(at, good) for first, end, good in runs for at in range(first, end)] == [
+                    (at, state is State.SUCCEEDED) for at, state in states if state in ENDED
+                ]
+
+
+def test_it_finds_the_marks_that_overlap_some_tasks(connect):
+    store, marked = Store(connect()), [(1, 3), (4, 5), (7, 12)]
+    with store.transaction():
+        for kind, positions in ((MarkKind.HOLD, marked), (MarkKind.CANCEL, [(0, 9)])):
+            store.marks.put(1, kind, positions, Mark(kind, "ada", 0, False), admin=False)
+        for first, end in combinations(range(14), 2):
+            found = [one[:2] for one in store.marks.overlapping(1, MarkKind.HOLD, first, end)]
+            assert found == [(start, stop) for start, stop in marked if start < end and first < stop]
 
 
 @pytest.mark.parametrize("seed", range(200, 204))

@@ -137,10 +137,10 @@ class RetryPlan:
             for task_range in self._failed_by_dependency(job) if job in downstream else ():
                 failed.append(task_range)
                 yield
-            covered = {(one.first, one.end) for one in chosen}
+            covered = {(one.first, one.end) for one in chosen} if failed else ()
             failed = [one for one in failed if (one.first, one.end) not in covered]
-            self._add_parts(job, chosen, dependent=False)
-            self._add_parts(job, failed, dependent=True)
+            yield from self._add_parts(job, chosen, dependent=False)
+            yield from self._add_parts(job, failed, dependent=True)
             if not self._caller.admin and len(self.answer.notes) < _NOTES:
                 held = self._control.binding_holds(sorted(chosen + failed, key=lambda one: one.first))
                 self.answer.notes += [self._control.still_held(job, held)] if held else []
@@ -159,7 +159,7 @@ class RetryPlan:
         failed = queries.task_ranges(job, states=[State.FAILED])
         return (one for one in failed if ended_for(one, Reason.DEPENDENCY))
 
-    def _add_parts(self, job: int, task_ranges: list[TaskRange], dependent: bool) -> None:
+    def _add_parts(self, job: int, task_ranges: list[TaskRange], dependent: bool) -> Iterator[None]:
         named = [] if dependent else list(self._named.get(job, ()))
         # The ranks of one job must come back in one commit.
         size = limits.NODES if task_ranges and task_ranges[0].spec.nodes > 1 else _RANGES_IN_A_PART
@@ -167,6 +167,7 @@ class RetryPlan:
             windows = [(one.first, one.end) for one in part]
             self.parts.append((RetriedTasks(job, windows, dependent, named), len(part)))
             named = []
+            yield
 
 
 def retry_tasks(
@@ -203,7 +204,8 @@ def revive(
             control.limit(job, MarkKind.TIME, entry.user, positions, task_ranges[0].spec.limit_ms or 0)
         entry.job.after = queries.after(job)
         held = _carry_marks_over(commit_loop, control, task_ranges)
-        commit_loop.apply(Revive(entry.job, task_ranges, queries.endings(entry.job.after), held))
+        endings = queries.endings(entry.job.after, (task_ranges[0].first, task_ranges[-1].end))
+        commit_loop.apply(Revive(entry.job, task_ranges, endings, held))
         if part.named:
             logged[job] = choose_for_retry(entry.user, part.named)
     given = (request.given() | {"time": request.time}).items()
@@ -235,7 +237,7 @@ def _carry_marks_over(
     """
     job, first, end = task_ranges[0].job, task_ranges[0].first, task_ranges[-1].end
     limited = any(one.spec.admin_limit_ms or one.spec.admin_priority is not None for one in task_ranges)
-    if not (limited or commit_loop.store.marks.summary(job, first, end)):
+    if not (limited or any(commit_loop.store.marks.overlapping(job, kind, first, end) for kind in MarkKind)):
         return set()
     for kind in (MarkKind.CANCEL, MarkKind.HOLD):
         positions = [(task_range.first, task_range.end) for task_range in task_ranges]

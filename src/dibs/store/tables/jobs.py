@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct, json
 
+from dibs.model.jobs.marks import Positions
 from dibs.model.jobs.pauses import PauseHistory
 from dibs.model.records import (
     Attempt,
@@ -21,6 +22,7 @@ from dibs.model.text.timestamps import NEVER
 from dibs.store import rows
 from dibs.store.db.database import Database
 
+_LIVE_RANGES = "INDEXED BY live_spans WHERE ended_at IS NULL"
 _RANGES_AT_A_TIME = 500
 
 
@@ -132,8 +134,13 @@ class Queries:
         query = "SELECT kind, upstream, position FROM dependencies WHERE job = ? ORDER BY bit"
         return tuple(Dependency(After(kind), *rest) for kind, *rest in self._execute(query, (job,)))
 
-    def endings(self, after: Iterable[Dependency]) -> dict[int, UpstreamOutcome]:
-        """Finds which of the dependencies and their tasks have ended. A pruned job counts as failed."""
+    def endings(
+        self, after: Iterable[Dependency], window: Positions = (0, NEVER)
+    ) -> dict[int, UpstreamOutcome]:
+        """Finds which of the dependencies and their tasks have ended. A pruned job counts as failed.
+
+        For `--after-each`, only the tasks in the `window` are looked at.
+        """
         by_task: dict[int, bool] = {}
         positions: dict[int, set[int]] = {}
         for kind, upstream, position in after:
@@ -144,12 +151,7 @@ class Queries:
         for upstream, wanted in by_task.items():
             entry = self.job(upstream)
             state = entry.state if entry else State.FAILED
-            runs: list[tuple[int, int, bool]] = []
-            for task_range in self.task_ranges(upstream, states=sorted(ENDED)) if wanted else ():
-                first, succeeded = task_range.first, task_range.state is State.SUCCEEDED
-                if runs and runs[-1][1:] == (first, succeeded):
-                    first = runs.pop()[0]
-                runs.append((first, task_range.end, succeeded))
+            runs = self._ended_runs(entry.job, *window) if entry and wanted else []
             states = {
                 position: self.task_range(upstream, position).state if entry else state
                 for position in positions.get(upstream, ())
@@ -159,6 +161,26 @@ class Queries:
                 state is State.SUCCEEDED if state in ENDED else None, runs, tasks
             )
         return found
+
+    def _ended_runs(self, job: JobRecord, first: int, end: int) -> list[tuple[int, int, bool]]:
+        """Lists the ended tasks among [first, end), as runs of neighbours that all succeeded or all did not.
+
+        Each task that ran has a row, so the many that succeeded are not read. They are the gaps in the rest.
+        """
+        end, runs = min(end, job.size), list[tuple[int, int, bool]]()
+        others = "WHERE state != 'succeeded'" if job.failed or job.cancelled else _LIVE_RANGES
+        query = f"""SELECT first, stop, state FROM spans {others}
+            AND job = ? AND stop > ? AND stop <= ? ORDER BY stop"""
+        last_stop = self.task_range(job.id, end - 1).end
+        for start, stop, state in self._execute(query, (job.id, first, last_stop)):
+            if first < start:
+                runs.append((first, start, True))
+                first = start
+            if state in ENDED:
+                follows = runs and runs[-1][1:] == (first, False)
+                runs.append((runs.pop()[0] if follows else first, min(stop, end), False))
+            first = stop
+        return [*runs, (first, end, True)] if first < end else runs
 
     def dependents(self, job: int) -> list[int]:
         return [

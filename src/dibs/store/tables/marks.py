@@ -20,11 +20,13 @@ class MarkTable:
 
     def overlapping(self, job: int, kind: MarkKind, first: int, end: int) -> list[tuple[int, int, Mark]]:
         """Returns the marks on any of the tasks [first, end), in order, each with its own first and end."""
-        query = (
-            "SELECT first, stop, mark FROM marks WHERE job = ? AND kind = ? AND stop > ? AND first < ? "
-            "ORDER BY stop LIMIT ?"
+        # Only a bound on `stop` ends the search of the index.
+        found = self._execute(
+            """SELECT first, stop, mark FROM marks WHERE job = ? AND kind = ? AND stop > ? AND first < ?
+            AND stop <= coalesce((SELECT min(stop) FROM marks WHERE job = ? AND kind = ? AND stop >= ?), ?)
+            ORDER BY stop""",
+            (job, kind.value, first, end, job, kind.value, end, end),
         )
-        found = self._execute(query, (job, kind.value, first, end, end - first))
         return [(start, stop, json.decode(mark, type=Mark)) for start, stop, mark in found]
 
     def summary(self, job: int, first: int, end: int) -> list[tuple[Mark, int]]:
