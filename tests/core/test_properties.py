@@ -15,6 +15,7 @@ from dibs.model.errors import DibsError
 from dibs.model.protocol.worker_messages import Report
 from dibs.model.states import ENDED, Reason, State
 from dibs.model.text.timestamps import NEVER
+from dibs.model.text.units import HOUR, MINUTE
 from dibs.store.db.connect import open_database
 from dibs.store.store import Store
 from tests.support.fake_site import FakeSite
@@ -344,13 +345,26 @@ def test_a_reload_passes_an_end_on_to_the_dependents_that_it_had_not_reached(tmp
 
 
 @pytest.mark.parametrize("storm", [Storm, StagedStorm])
-@pytest.mark.parametrize("seed", range(1, by_tier(test=12, soak=300)))
+@pytest.mark.parametrize("seed", range(by_tier(test=6, soak=150)))
 def test_every_job_ends_although_each_event_handles_only_one_timer(storm, seed, monkeypatch):
+    class WithTimers(storm):
+        def options(self):
+            options = super().options()
+            times = [
+                {"end_by": self.now + 6 * HOUR},
+                {"queue_timeout": "2m"},
+                {"start_at": self.now + MINUTE},
+                {},
+            ]
+            return options if options.keys() & {"cron", "service"} else options | self.rng.choice(times)
+
     monkeypatch.setattr(tasks, "MOST_TIMERS_AT_ONCE", 1)
-    site = storm(seed)
+    site = WithTimers(seed)
     for _ in range(150):
         site.step()
-        if not site.core.tasks.has_overdue_timers and not isinstance(site, StagedStorm):
+        if site.core.tasks.has_overdue_timers:
+            assert not any(isinstance(order, Dispatch) and not order.window_ms for order in site.orders)
+        elif storm is Storm:
             check_nothing_startable_waits(site)
     for _ in range(20):
         site.drain()

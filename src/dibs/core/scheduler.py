@@ -213,6 +213,12 @@ class Scheduler:
 
     def _schedule(self) -> None:
         """Starts every queued task that can start, and then chooses the tasks that are to prepare."""
+        if self.tasks.has_overdue_timers:
+            # A queued task may be out of time, or a better one about to join, so only earmarks are renewed.
+            self._placement.decide()
+            self.prefetch.refill()
+            self._placement.drop_stale_earmarks()
+            return
         if self.runs.pauses.workers:
             self.ways_back.resume(pausable_too=False)
         # A task that will end in time prefers its owner's booking to the common capacity. A task that might

@@ -1,4 +1,4 @@
-"""Timers that run out together are handled a few in each event, and no task starts late meanwhile."""
+"""Timers that run out together are handled a few in each event, and no task starts meanwhile."""
 
 import pytest
 
@@ -54,11 +54,12 @@ def test_a_task_whose_time_is_up_does_not_start_before_its_timer_is_handled(busy
     assert {busy.reason(name) for name in JOBS} == {reason} and busy.started == ["first", "blocker"]
 
 
-def test_a_lane_that_was_passed_over_starts_its_first_task_that_is_in_time(busy):
+def test_capacity_that_came_free_meanwhile_goes_to_the_first_task_that_is_in_time(busy):
     for name in JOBS:
         busy.submit(name, queue_timeout="1h")
     busy.advance("30m")
     busy.submit("later", queue_timeout="1h")
+    busy.submit("less urgent", priority=-1)
     busy.advance("30m")
     busy.finish("first")
     tick_until_done(busy)
@@ -67,16 +68,36 @@ def test_a_lane_that_was_passed_over_starts_its_first_task_that_is_in_time(busy)
 
 @pytest.mark.parametrize(("late", "spare"), [({"priority": 1}, "preemptible"), ({"time": "1m"}, "pausable")])
 def test_nothing_makes_way_for_a_task_whose_time_is_up(busy, late, spare):
-    busy.worker("other", cpu=1)
-    busy.submit("blocker")
-    for name in JOBS:
-        busy.submit(name, queue_timeout="1h", **late)
+    busy.worker("other", cpu=2)
+    busy.submit("blocker", require=["name=other"])
     busy.submit("spare", **{spare: True})
+    for name in JOBS:
+        busy.submit(name, cpu=2, queue_timeout="1h", **late)
+    assert not (busy.told_to_stop() or busy.asked)
     busy.advance("1h")
     busy.finish("blocker")
-    busy.now += ms("1h")
-    busy.submit("any other")
+    tick_until_done(busy)
     assert busy.running() == {"first", "spare"} and not (busy.told_to_stop() or busy.asked)
+
+
+def test_the_best_of_the_jobs_that_have_the_same_start_time_goes_first(busy):
+    for name in JOBS:
+        busy.submit(name, start_at=START + ms("1h"), priority=int(name == JOBS[-1]))
+    busy.finish("first")
+    busy.pass_time("1h")
+    tick_until_done(busy)
+    assert busy.running() == {JOBS[-1]}
+
+
+@pytest.mark.parametrize("reason", LIMITS)
+def test_a_task_whose_time_is_up_does_not_begin_to_prepare(busy, reason):
+    for name in JOBS:
+        busy.submit(name, prepares=True, **LIMITS[reason])
+    busy.prepare(*busy.preparing())
+    began = busy.preparing()
+    busy.advance("1h")
+    tick_until_done(busy)
+    assert busy.preparing().keys() <= began.keys() and busy.reason(JOBS[-1]) == reason
 
 
 @pytest.fixture

@@ -101,8 +101,6 @@ class ClaimTasks:
         """Tries to start the lane's first task in a claim. Returns whether the queue changed."""
         if inner.paused and any(run.resumes_by is not None for run in inner.paused):
             return False  # An attempt that waits to resume goes first.
-        if self._tasks.pass_over_if_late(lane):
-            return False
         if self._tasks.capped(lane.head):
             self._tasks.park(lane)
         elif grant := inner.fit(lane.spec.shape, inner.free):

@@ -5,7 +5,7 @@ Tasks are kept in task ranges, which are neighbouring tasks of a job that are al
 state passes through here, which keeps the queue, the counts and the timers correct.
 
 Any number of timers can run out at one moment, so an event handles a limited number, and each `Tick` goes on
-from there. A task whose time is up cannot start meanwhile.
+from there. The scheduler starts nothing until it has caught up.
 """
 
 from bisect import bisect_left, bisect_right
@@ -59,8 +59,6 @@ class Tasks:
         """When each task range that has a `--deadline` can no longer start."""
         self.has_overdue_timers = False
         """Whether more timers have run out than one event could handle, and so a `Tick` is due."""
-        self._passed_over: dict[SchedulingSpec, None] = {}
-        """The specs of the lanes that could not start because of those timers."""
         self._running_calls = Counter[str]()
         """The number of running tasks of each executor that has `max_workers`."""
         self._parked: dict[int | str, list[TaskRange]] = {}
@@ -391,17 +389,15 @@ class Tasks:
 
         A task that has a run, even a shared one, is left alone. `settle` watches it again if it comes back.
         """
-        if self._too_late and not self.has_overdue_timers:
-            self._fail_some_late_tasks()
-
-    def _fail_some_late_tasks(self) -> None:
+        if self.has_overdue_timers:
+            return
         now = self._context.now
         for task_range in self._too_late.take_due(now, MOST_TIMERS_AT_ONCE):
             if task_range.state in _BACKLOG and not (task_range.verdict or task_range.source):
                 detail = "it did not start in time to end by its --deadline"
                 for one in self.find(Target(task_range.job)) if task_range.spec.nodes > 1 else [task_range]:
                     self.finish(one, State.FAILED, Outcome(now, Reason.DEADLINE, detail=detail))
-        self.has_overdue_timers |= self._too_late.earliest <= now
+        self.has_overdue_timers = self._too_late.earliest <= now
 
     def extend_timeouts(self, extra_ms: int) -> None:
         queued = {
@@ -416,33 +412,8 @@ class Tasks:
         heapify(self._timers)
 
     def run_timers(self) -> None:
-        if self._timers and not self.has_overdue_timers:
-            self._run_some_timers()
-
-    def continue_timers(self) -> None:
-        """Takes up the work that `run_timers` and `fail_late_tasks` have left."""
-        if not self.has_overdue_timers:
+        if self.has_overdue_timers:
             return
-        self.has_overdue_timers = False
-        self._run_some_timers()
-        self._fail_some_late_tasks()
-        for spec in self._passed_over:
-            if lane := self._queue.lanes.get(spec):
-                self._queue.untried_lanes[lane] = None
-        self._passed_over.clear()
-
-    def pass_over_if_late(self, lane: Lane) -> bool:
-        """Returns whether the lane's first task is past its timeout or deadline, and so must not start.
-
-        Such a lane is tried again after the next `continue_timers`.
-        """
-        if not self.has_overdue_timers:
-            return False
-        if late := min(lane.head.wake_at or NEVER, lane.spec.last_start + 1) <= self._context.now:
-            self._passed_over[lane.spec] = None
-        return late
-
-    def _run_some_timers(self) -> None:
         timers, left = self._timers, MOST_TIMERS_AT_ONCE
         while timers and timers[0][0] <= self._context.now:
             due, task_range = heappop(timers)
@@ -452,6 +423,10 @@ class Tasks:
             if (left := left - 1) <= 0 and timers and not _are_ranks(task_range, timers[0][1]):
                 self.has_overdue_timers = timers[0][0] <= self._context.now
                 return
+
+    def continue_timers(self) -> None:
+        """Lets `run_timers` and `fail_late_tasks` go on in this event with what they have left."""
+        self.has_overdue_timers = False
 
     def _wake(self, task_range: TaskRange) -> None:
         spec = task_range.spec

@@ -69,9 +69,11 @@ class IdleVictims:
 
     def choose(self, candidates: list[Victim]) -> tuple[int, list[Victim]] | None:
         """Returns a waiting job or lease, and the candidates to end for it. The first candidates go first."""
+        if self._tasks.has_overdue_timers:
+            return None
         self._ahead, self._trials_left = [], _MOST_TRIALS
         for lane in islice(self._ranking.heads(), _MOST_LANES):
-            if self._is_held_back(lane) or self._tasks.pass_over_if_late(lane):
+            if self._is_held_back(lane):
                 continue
             # An array's tasks are not ended for each other, since the next would be as idle.
             others = [victim for victim in candidates if victim[0].task_range.job != lane.head.job]

@@ -119,6 +119,9 @@ class Placement:
         """When a walk that was put off must be made, since it might give out earmarked capacity."""
 
     def decide(self) -> None:
+        if self._tasks.has_overdue_timers:
+            self._renew_earmarks()
+            return
         walk = not self._may_keep_earmarks()
         changed = list(self._fleet.placement_dirty) if self._fleet.pausable else []
         while self._queue.lanes:
@@ -136,6 +139,12 @@ class Placement:
             self._ranking.pinned, self._by_lane, self.walk_due = {}, {}, NEVER
             self._review()
         self._fleet.placement_dirty.clear()
+
+    def _renew_earmarks(self) -> None:
+        """Starts nothing, and leaves the changed workers and the untried lanes to a later decision."""
+        self._prepare_to_start()
+        while self._serve_best_heads(may_start=False):
+            self._prepare_to_start()
 
     def drop_stale_earmarks(self) -> None:
         """Decides again if a lane with an earmark has emptied, since no earmark may outlive its lane."""
@@ -193,7 +202,7 @@ class Placement:
             and self._put_off_walk()
         )
 
-    def _serve_best_heads(self) -> bool:
+    def _serve_best_heads(self, may_start: bool = True) -> bool:
         """Walks the best lanes until one starts, or else renews the earmarks. Returns True to walk again."""
         fleet, earmarks, had, limited = self._fleet, Earmarks(), self._by_lane, self._quotas.may_hold_back
         # The walk must reach each lane that preempted something, or the victims could take the capacity
@@ -207,15 +216,13 @@ class Placement:
         left, passed_over = self._policy.earmarks, 0
         for lane in self._quotas.heads():
             may_preempt = lane in owed or (
-                lowest is not None and (lowest <= lane.spec.priority or lane.guaranteed)
+                may_start and lowest is not None and (lowest <= lane.spec.priority or lane.guaranteed)
             )
             may_earmark = left > 0 and len(earmarks) < fleet.usable
             if not (may_earmark or may_preempt or owed) or passed_over > _MOST_PASSED_OVER:
                 break
             owed.discard(lane)
             if lane.unschedulable_at_version == fleet.capacity_version or not (may_earmark or may_preempt):
-                continue
-            if self._tasks.pass_over_if_late(lane):
                 continue
             if limited and (self._quotas.exceeded_by(lane) or self._guarantees.hold_back(lane)):
                 # A lane for which a pool is being freed has its worker freed meanwhile, and not afterwards.
@@ -224,8 +231,9 @@ class Placement:
                     may_preempt or (may_earmark and self._planner.awaits_gap_in_pools(lane, lane in had))
                 ):
                     continue
-            elif self._try_start_nearby(lane, nearby, most_cpu, earmarks) or (
-                lane in had and had[lane].preempting and self._start_after_preemption(lane, earmarks)
+            elif may_start and (
+                self._try_start_nearby(lane, nearby, most_cpu, earmarks)
+                or (lane in had and had[lane].preempting and self._start_after_preemption(lane, earmarks))
             ):
                 return True
             made = self._preempt(lane, earmarks) if may_preempt else []
@@ -344,8 +352,6 @@ class Placement:
         for lane in self._short_jobs.lanes():
             if lane.spec.max_running and self._tasks.capped(lane.head):
                 continue
-            if self._tasks.pass_over_if_late(lane):
-                continue
             if self._quotas.may_hold_back and (
                 self._quotas.exceeded_by(lane) or self._guarantees.hold_back(lane)
             ):
@@ -438,8 +444,6 @@ class Placement:
         if spec.max_running and self._tasks.capped(lane.head):
             self._tasks.park(lane)
             return True
-        if self._tasks.pass_over_if_late(lane):
-            return False
         caps, lasting = self._quotas.node_caps(lane) if self._quotas.may_hold_back else (None, None)
         if caps and self._quotas.exceeded_by(lane):
             return False
