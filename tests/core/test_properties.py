@@ -208,7 +208,8 @@ def check_preemption_comes_to_rest(site):
     for _ in range(5 * len(site.live) + 5):
         if not (stopping := [key for key in site.live if key in site.stopping]):
             return
-        site.end(site.live[stopping[0]])
+        # The victims end first, since a job that was cancelled may take longer.
+        site.end(min(map(site.live.get, stopping), key=lambda attempt: attempt.stop is not Reason.PREEMPTED))
     raise AssertionError("runs are preempted and restarted without end")
 
 

@@ -1,3 +1,8 @@
+import pytest
+
+from dibs.core.events import PauseJob
+
+
 def fill(site, *jobs, **options):
     for name, cpu in jobs:
         site.submit(name, cpu=cpu, preemptible=True, grace="10s", **options)
@@ -158,3 +163,43 @@ def test_a_long_grace_that_a_job_does_not_wait_for_causes_no_second_preemption(s
     site.advance("5m")
     site.cancel(beside := victim.replace("victim", "beside"))
     assert site.told_to_stop() == {victim, beside}
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_victim_does_not_start_again_while_its_preemptor_waits_for_a_cancelled_job(site, nodes):
+    for name in "ab"[:nodes]:
+        site.worker(name, cpu=2 // nodes)
+    site.submit("slow to stop", grace="30s")
+    site.submit("victim", preemptible=True)
+    site.cancel("slow to stop")
+    site.submit("urgent", nodes=nodes, cpu=2 // nodes, priority=1)
+    site.finish("victim")
+    assert site.started == ["slow to stop", "victim"]
+    site.finish("slow to stop")
+    assert site.state("urgent") == "running"
+
+
+@pytest.mark.parametrize("preemptible", [False, True])
+def test_nothing_is_preempted_on_a_worker_that_is_too_large_for_a_rank_s_part_of_the_quota(site, preemptible):
+    site.worker("large", cpu=4)
+    site.submit("victim", user="bob", preemptible=True)
+    site.worker("small", cpu=2)
+    site.worker("busy", cpu=2)
+    site.submit("blocker", user="bob", require=["name=busy"])
+    site.quota("ada", cpu=4)
+    site.submit("ranks", nodes=2, cpu="all", priority=1, preemptible=preemptible)
+    assert not site.told_to_stop()
+    site.finish("blocker")
+    assert site.where() == {"victim": "large", "ranks.0": "small", "ranks.1": "busy"}
+
+
+def test_a_victim_does_not_start_again_while_its_preemptor_waits_for_an_owner_s_pause(site):
+    site.worker(cpu=2)
+    site.submit("slow to pause")
+    site.submit("victim", preemptible=True)
+    site.apply(PauseJob([site.target("slow to pause")], "ada", False))
+    site.submit("urgent", cpu=2, priority=1)
+    site.finish("victim")
+    assert site.started == ["slow to pause", "victim"]
+    site.answer()
+    assert site.running() == {"urgent"}

@@ -338,11 +338,23 @@ class Placement:
             else:
                 self._runs.stop(run, Reason.PREEMPTED, run.notice_ms(lane.guaranteed))
                 self._ranking.reopen(run.task_range.spec)
-        # Capacity that comes only from cancelled attempts is not kept for this lane.
-        leaving = [run for earmark in made for run in earmark.waits_for]
+        # Capacity that comes only from cancelled attempts is not kept for this lane, unless the lane's own
+        # victims went first. Those would otherwise start again, only to be preempted again.
+        leaving, had = [run for earmark in made for run in earmark.waits_for], self._by_lane.get(lane)
+        if had and had.preempting and not set(leaving).isdisjoint(self._awaited_by(lane)):
+            return made
         if pool_freed_at or any(run.attempt.stop is Reason.PREEMPTED or run.is_pausing for run in leaving):
             return made
         return made if any(run.yields_to(lane) for one in made for run in one.worker.paused) else []
+
+    def _awaited_by(self, lane: Lane) -> list[ActiveAttempt]:
+        return [
+            run
+            for held in self._earmarks.values()
+            for one in held
+            if one.lane is lane
+            for run in one.waits_for
+        ]
 
     def _pause(self, run: ActiveAttempt, cause: PauseCause, lane: Lane) -> None:
         self._runs.pauses.make_way(run, cause, lane.head.job, lane.noun)

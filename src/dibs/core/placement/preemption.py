@@ -249,7 +249,8 @@ def choose_victims(
     everywhere = (
         _WorkerPlan.best(lane, worker, earmarks, now, pool_freed_at or now)
         for worker in workers
-        if pool_freed_at or any(run.attempt.stop or run.yields_to(lane) for run in worker.runs.values())
+        if pool_freed_at
+        or any(run.attempt.stop or run.is_pausing or run.yields_to(lane) for run in worker.runs.values())
         if worker.usable
     )
     useful = (p for p in everywhere if p.victims or (p.victims == [] and (p.leaving or pool_freed_at)))

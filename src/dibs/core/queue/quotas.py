@@ -360,7 +360,7 @@ class Quotas:
         The result is None if the answer is the same on every worker.
         """
         shape = lane.spec.shape
-        if shape.varies and (caps := self.caps(lane)):
+        if shape.varies and (caps := self.node_caps(lane)[0]):
             return lambda worker: worker.fit(shape, within(worker.total, caps)) is not None
         return None
 
