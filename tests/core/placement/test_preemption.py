@@ -203,3 +203,18 @@ def test_a_victim_does_not_start_again_while_its_preemptor_waits_for_an_owner_s_
     assert site.started == ["slow to pause", "victim"]
     site.answer()
     assert site.running() == {"urgent"}
+
+
+def test_a_task_whose_start_lets_another_preempt_it_is_not_stopped_as_fast_as_it_starts(site):
+    """Only beyond the quota may `whole` take the large worker, and only `victim` puts it beyond."""
+    site.worker("small", cpu=2)
+    site.submit("blocker", user="bob", cpu=2)
+    site.worker("large", cpu=8)
+    site.quota("ada", cpu=4)
+    site.submit("whole", cpu="all", preemptible=True)
+    site.submit("victim", cpu=5, preemptible=True, priority=-1)
+    assert site.running() == {"blocker", "victim"} and not site.told_to_stop()
+    site.pass_time("55s")
+    assert site.started.count("victim") == 6
+    site.finish("blocker")
+    assert site.where()["whole"] == "small"

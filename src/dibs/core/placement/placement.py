@@ -28,7 +28,7 @@ from msgspec.structs import replace
 
 from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.timeline import beside_paused, needed_ms, needed_on, unbooked
-from dibs.core.events import EventContext
+from dibs.core.events import Dispatch, EventContext
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement import preemption
@@ -62,6 +62,8 @@ _MOST_PASSED_OVER = 64
 """The walk ends after this many blocked lanes got no earmark because earlier lanes had all their workers."""
 _KEPT_MS = SECOND
 """For how long a large fleet may keep its earmarks without a walk, although the ranking changes."""
+_SPARED_MS = 10 * SECOND
+"""For how long an attempt is spared that the very decision which started it would have preempted."""
 _tasks_of = attrgetter("heap")
 
 
@@ -116,7 +118,7 @@ class Placement:
         """One of the earmarks of each lane that has any."""
         self._renewed_at = 0
         self.walk_due = NEVER
-        """When a walk that was put off must be made, since it might give out earmarked capacity."""
+        """When a walk must be made, since it might give out earmarked capacity or preempt what it spared."""
 
     def decide(self) -> None:
         if self._tasks.has_overdue_timers:
@@ -213,7 +215,7 @@ class Placement:
         lowest = min(fleet.preemptible_priorities) if fleet.preemptible_priorities else None
         if lowest is not None and self._quotas.enabled:
             lowest = min(lowest, 0)  # An attempt beyond its quota yields as if its priority were at most 0.
-        left, passed_over = self._policy.earmarks, 0
+        left, passed_over, self.walk_due = self._policy.earmarks, 0, NEVER
         for lane in self._quotas.heads():
             may_preempt = lane in owed or (
                 may_start and lowest is not None and (lowest <= lane.spec.priority or lane.guaranteed)
@@ -303,7 +305,7 @@ class Placement:
                 self._fleet.placement_dirty[worker] = None
         self._earmarks.clear()
         self._earmarks.update(earmarks)
-        self._renewed_at, self.walk_due = self._context.now, NEVER
+        self._renewed_at = self._context.now
         self._by_lane = {earmark.lane: earmark for held in earmarks.values() for earmark in held}
         pinned = {earmark.lane: None for held in earmarks.values() for earmark in held if earmark.pinned}
         pools, moved = self._fleet.pools, False
@@ -332,6 +334,8 @@ class Placement:
                 workers, pool_freed_at = dict.fromkeys((*free, *workers)), freed_at(fleet.pools, now)
             tasks, workers = self._may_start(lane), filter(suits, workers)
             victims, made = preemption.choose_victims(lane, tasks, workers, earmarks, now, pool_freed_at)
+        if self._spare([run for run, paused in victims.items() if not paused]):
+            return []
         for run, paused in victims.items():
             if paused:
                 self._pause(run, preemption.pause_cause(run, lane), lane)
@@ -346,6 +350,21 @@ class Placement:
         if pool_freed_at or any(run.attempt.stop is Reason.PREEMPTED or run.is_pausing for run in leaving):
             return made
         return made if any(run.yields_to(lane) for one in made for run in one.worker.paused) else []
+
+    def _spare(self, victims: list[ActiveAttempt]) -> bool:
+        """Returns whether a preemption must wait, because the decision that started a victim wanted it gone.
+
+        A start can itself give a lane the right to preempt it, as by changing who is within a quota. The task
+        would then start and be stopped as fast as its worker can report.
+        """
+        now, orders = self._context.now, self._context.effects.orders if victims else ()
+        started = {order.attempt for _, order in orders if isinstance(order, Dispatch)}
+        for run in victims:
+            if run.attempt in started:
+                run.spared_until = now + _SPARED_MS
+        if spared := (until := max((run.spared_until for run in victims), default=0)) > now:
+            self.walk_due = min(self.walk_due, until)
+        return spared
 
     def _awaited_by(self, lane: Lane) -> list[ActiveAttempt]:
         return [

@@ -47,6 +47,7 @@ class ActiveAttempt:
         "resumes_by",
         "short_grace_ms",
         "spare",
+        "spared_until",
         "task_range",
         "waived",
         "worker",
@@ -77,6 +78,8 @@ class ActiveAttempt:
         self.ends_at = self.own_end(task_range.spec)
         self.beyond_quota = self.guaranteed = False
         """Whether a preemptible attempt exceeds a quota, and whether it is within its group's guarantee."""
+        self.spared_until = 0
+        """Until when `Placement` puts off preempting the attempt."""
         self.short_grace_ms = task_range.spec.grace_ms
         """The grace period that applies to `notice_ms`."""
         self.counted, self.waived = attempt.grant, Amounts()
