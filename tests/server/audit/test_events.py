@@ -108,6 +108,17 @@ def test_members_see_what_they_did_and_what_was_done_to_them(lab):
     assert lab.bob.client.job(ada).info["marks"] == []
 
 
+def test_a_retry_counts_each_held_task_of_a_split_array_once(lab):
+    first = lab.ada.client.submit(["true"], **NOWHERE)
+    job = lab.ada.client.submit(["true"], array="1-600", after=[first], **NOWHERE)
+    lab.boss.dibs("hold", *(f"{job.id}.{index}" for index in range(1, 600, 2)))
+    assert first.cancel() and job.refresh().state == "failed"
+    done = lab.ada.dibs("retry", first.id, *(f"{job.id}.{index}" for index in range(100, 500)))
+    assert f"note: only an admin can release 300 tasks of job {job.id}" in done.stderr
+    assert job.refresh().info["tasks"]["failed"] == 0
+    assert job.cancel() and first.cancel()
+
+
 def test_an_admins_hold_outlasts_all_that_the_owner_tries(lab):
     first = lab.ada.client.submit(["true"], **NOWHERE)
     job = lab.ada.client.submit(["true"], array="1-4", after=[first], **NOWHERE)

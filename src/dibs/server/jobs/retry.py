@@ -4,10 +4,12 @@ A retry is first planned and checked in full, which changes nothing. Carrying ou
 a large plan can be stored and carried out in pieces.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from functools import cache, partial
-from heapq import heappop, heappush
+from heapq import heappop, heappush, merge
+from itertools import islice
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,7 +17,7 @@ from msgspec.structs import replace
 from dibs.core.events import Revive, Target
 from dibs.model import limits
 from dibs.model.errors import InvalidError, NotAllowedError, nearest
-from dibs.model.jobs.marks import MarkKind, Positions
+from dibs.model.jobs.marks import Mark, MarkKind, Positions
 from dibs.model.jobs.program import Program
 from dibs.model.records import Changes, Dependency, SchedulingSpec, TaskRange
 from dibs.model.resources import parse_shape
@@ -135,20 +137,26 @@ class RetryPlan:
             job, failed = heappop(pending), list[TaskRange]()
             chosen = self.chosen.get(job, [])
             for task_range in self._failed_by_dependency(job) if job in downstream else ():
-                failed.append(task_range)
+                if not _is_among(task_range, chosen):
+                    failed.append(task_range)
                 yield
-            covered = {(one.first, one.end) for one in chosen} if failed else ()
-            failed = [one for one in failed if (one.first, one.end) not in covered]
             yield from self._add_parts(job, chosen, dependent=False)
             yield from self._add_parts(job, failed, dependent=True)
             if not self._caller.admin and len(self.answer.notes) < _NOTES:
-                held = self._control.binding_holds(sorted(chosen + failed, key=lambda one: one.first))
-                self.answer.notes += [self._control.still_held(job, held)] if held else []
+                yield from self._note_holds(job, merge(chosen, failed, key=lambda one: one.first))
             for dependent in self._queries.dependents(job) if chosen or failed else ():
                 if dependent not in downstream and dependent not in self.chosen:
                     heappush(pending, dependent)
                 downstream.add(dependent)
             yield
+
+    def _note_holds(self, job: int, task_ranges: Iterator[TaskRange]) -> Iterator[None]:
+        held = dict[TaskRange, Mark]()
+        while part := list(islice(task_ranges, _RANGES_IN_A_PART)):
+            held |= self._control.binding_holds(part)
+            yield
+        if held:
+            self.answer.notes.append(self._control.still_held(job, held))
 
     def _failed_by_dependency(self, job: int) -> Iterable[TaskRange]:
         queries, entry = self._queries, self._queries.job(job)
@@ -313,6 +321,11 @@ def _check_dependencies(commit_loop: CommitLoop, chosen: dict[int, list[TaskRang
         raise InvalidError(
             f"job {job} depends on job {name}, which did not succeed", f"dibs retry {name} revives both"
         )
+
+
+def _is_among(task_range: TaskRange, in_order: list[TaskRange]) -> bool:
+    at = bisect_left(in_order, task_range)
+    return any((one.first, one.end) == (task_range.first, task_range.end) for one in in_order[at : at + 1])
 
 
 def _pruned_upstream(queries: Queries, program: Program) -> int | None:
